@@ -1,0 +1,158 @@
+// nancheck._C: the only file that knows Python. Its interface is described in nancheck/_C.pyi.
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "cpu/isa.h"
+#include "cpu/scan.h"
+#include "cpu/threads.h"
+#include "dlpack_abi.h"
+
+namespace py = pybind11;
+
+namespace nancheck {
+namespace {
+
+// Below this a scan takes about a microsecond, and winning the GIL back can take milliseconds.
+constexpr int64_t kReleaseGilBytes = 64 * 1024;
+
+// These references are never dropped: they must outlive the interpreter's shutdown.
+struct Torch {
+  const dlpack::ExchangeTable* exchange = nullptr;
+  py::handle tensor_type, parameter_type;
+  py::handle untyped_storage, storage_offset, is_neg, is_conj, nbytes;
+} torch;
+
+void attach(py::handle tensor_type, py::handle parameter_type, py::handle storage_type,
+            uintptr_t parallel_for) {
+  const py::object capsule = tensor_type.attr("__dlpack_c_exchange_api__");
+  const auto* exchange = static_cast<const dlpack::ExchangeTable*>(
+      PyCapsule_GetPointer(capsule.ptr(), dlpack::kCapsuleName));
+  if (exchange == nullptr) throw py::error_already_set();
+  if (exchange->major != dlpack::kMajorVersion || exchange->describe == nullptr) {
+    throw std::runtime_error("this torch speaks DLPack " + std::to_string(exchange->major) +
+                             ", and the kernels were written for DLPack 1");
+  }
+  const auto keep = [](py::object object) { return object.release(); };
+  torch = {exchange,
+           tensor_type.inc_ref(),
+           parameter_type.inc_ref(),
+           keep(tensor_type.attr("untyped_storage")),
+           keep(tensor_type.attr("storage_offset")),
+           keep(tensor_type.attr("is_neg")),
+           keep(tensor_type.attr("is_conj")),
+           keep(storage_type.attr("nbytes"))};
+  cpu::set_parallel_for(reinterpret_cast<cpu::ParallelFor>(parallel_for));
+}
+
+py::object call(py::handle method, py::handle self) {
+  PyObject* result = PyObject_CallOneArg(method.ptr(), self.ptr());
+  if (result == nullptr) throw py::error_already_set();
+  return py::reinterpret_steal<py::object>(result);
+}
+
+// Nothing unless the tensor's memory holds exactly its values. A pointer alone does not show that:
+// subclasses and freed storage have sizes but no data, and lazy negation is not in the data.
+std::optional<Layout> readable_layout(py::handle tensor) {
+  const py::handle type = py::type::handle_of(tensor);
+  if (!type.is(torch.tensor_type) && !type.is(torch.parameter_type)) return std::nullopt;
+  try {
+    dlpack::Tensor description{};
+    if (torch.exchange->describe(tensor.ptr(), &description) != 0) throw py::error_already_set();
+    if (description.device_type != dlpack::kCpu) return std::nullopt;
+    std::optional<Layout> layout = dlpack::layout_of(description);
+    if (!layout || layout->count == 0) return layout;
+
+    const int parts = dlpack::parts_of(description);
+    if (layout->data == nullptr || call(torch.is_neg, tensor).ptr() == Py_True ||
+        (parts == 2 && call(torch.is_conj, tensor).ptr() == Py_True)) {
+      return std::nullopt;
+    }
+    const auto offset = call(torch.storage_offset, tensor).cast<int64_t>() * parts;
+    const auto stored = call(torch.nbytes, call(torch.untyped_storage, tensor)).cast<int64_t>();
+    if ((offset + layout->extent()) * size_of(layout->dtype) > stored) return std::nullopt;
+    return layout;
+  } catch (py::error_already_set& error) {
+    if (!error.matches(PyExc_Exception)) throw;
+    return std::nullopt;  // sparse, nested, meta and vmap tensors refuse to be described
+  }
+}
+
+void scan(const Layout* layouts, int64_t count, Record* records) {
+  int64_t bytes = 0;
+  for (int64_t i = 0; i < count; ++i) bytes += layouts[i].bytes();
+  std::optional<py::gil_scoped_release> released;
+  if (bytes >= kReleaseGilBytes) released.emplace();
+  cpu::scan(layouts, count, records);
+}
+
+class Rows {
+ public:
+  explicit Rows(const py::buffer& array) : memory_(array.request(/*writable=*/true)) {
+    if (memory_.ndim != 2 || !memory_.item_type_is_equivalent_to<double>() ||
+        memory_.shape[1] != kRecordFields || memory_.strides[1] != sizeof(double) ||
+        (memory_.shape[0] > 1 && memory_.strides[0] != sizeof(Record))) {
+      throw py::value_error("Rows needs a contiguous float64 array with " +
+                            std::to_string(kRecordFields) + " columns");
+    }
+  }
+
+  bool write(int64_t slot, py::handle tensor) {
+    Record* row = rows(slot, 1);
+    const std::optional<Layout> layout = readable_layout(tensor);
+    if (layout) scan(&*layout, 1, row);
+    return layout.has_value();
+  }
+
+  std::vector<int64_t> write_many(int64_t first_slot, const py::sequence& sequence) {
+    const py::tuple tensors(sequence);  // keeps them alive while the GIL is released
+    const auto count = static_cast<int64_t>(tensors.size());
+    Record* first_row = rows(first_slot, count);
+    std::vector<Layout> layouts;
+    std::vector<int64_t> declined;
+    layouts.reserve(count);
+    for (const py::handle tensor : tensors) {
+      std::optional<Layout> layout = readable_layout(tensor);
+      if (!layout) {
+        declined.push_back(static_cast<int64_t>(layouts.size()));
+        layout.emplace().count = 0;
+      }
+      layouts.push_back(*layout);
+    }
+    scan(layouts.data(), count, first_row);
+    return declined;
+  }
+
+ private:
+  Record* rows(int64_t first, int64_t count) const {
+    if (first < 0 || first > memory_.shape[0] - count) {
+      throw py::index_error(std::to_string(count) + " rows from slot " + std::to_string(first) +
+                            " do not fit a table of " + std::to_string(memory_.shape[0]));
+    }
+    return static_cast<Record*>(memory_.ptr) + first;
+  }
+
+  py::buffer_info memory_;
+};
+
+}  // namespace
+}  // namespace nancheck
+
+PYBIND11_MODULE(_C, module) {
+  using namespace nancheck;
+  module.def("attach", attach);
+  module.def("instruction_sets", [] {
+    py::dict missing;
+    for (const cpu::Isa& isa : cpu::all_isas()) missing[py::str(isa.name)] = isa.missing;
+    return missing;
+  });
+  module.def("instruction_set", [] { return cpu::current_isa().name; });
+  module.def("select_instruction_set", cpu::select_isa);
+  py::class_<Rows>(module, "Rows")
+      .def(py::init<const py::buffer&>())
+      .def("write", &Rows::write)
+      .def("write_many", &Rows::write_many);
+}

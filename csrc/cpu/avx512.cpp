@@ -1,0 +1,39 @@
+#if defined(__x86_64__)
+
+#include <immintrin.h>
+
+#include "target.h"
+
+NANCHECK_BEGIN_TARGET("avx512f,avx512bw,avx512dq,avx512vl,avx2,fma,f16c")
+
+#include "block_loop.h"
+
+namespace nancheck::cpu {
+namespace {
+
+struct Avx512 {
+  static constexpr int kBytes = 64;
+  using Halves = Vector<uint16_t, kBytes>;
+  using Floats = Vector<float, kBytes>;
+
+  // The all-ones masks cost nothing; without them GCC 12 warns inside its own header.
+  static void widen_halves(Halves lanes, Floats& low, Floats& high) {
+    const auto bits = reinterpret<__m512i>(lanes);
+    low = _mm512_maskz_cvtph_ps(0xffff, _mm512_maskz_extracti64x4_epi64(0xff, bits, 0));
+    high = _mm512_maskz_cvtph_ps(0xffff, _mm512_maskz_extracti64x4_epi64(0xff, bits, 1));
+  }
+
+  static Halves widen_bytes(const char* address) {
+    return reinterpret<Halves>(_mm512_cvtepu8_epi16(load<__m256i>(address)));
+  }
+};
+
+}  // namespace
+
+const Kernels kAvx512Kernels = kKernelsFor<Avx512>;
+
+}  // namespace nancheck::cpu
+
+NANCHECK_END_TARGET
+
+#endif

@@ -1,0 +1,271 @@
+// The scan of one block, written once on the compiler's vector extensions. Include target.h first.
+//
+// IEEE floats order like their bits, so integer minima and maxima give the extrema with no
+// conversion, and show whether the block holds anything non-finite. Only then, or when a square
+// could leave its range, is the block read again, from L1.
+//
+// A target provides its vector width, kBytes, and the two conversions that compilers do badly:
+//   widen_halves(lanes, low, high)   float16 lanes to two vectors of floats, in any order and sign
+//   widen_bytes(address)             kBytes / 2 bytes to 16-bit lanes
+#pragma once
+
+namespace nancheck::cpu {
+namespace {
+
+template <class T, int Bytes>
+struct VectorOf {
+  typedef T type __attribute__((vector_size(Bytes)));
+};
+
+template <class T, int Bytes>
+using Vector = typename VectorOf<T, Bytes>::type;
+
+template <class To, class From>
+To reinterpret(From from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  std::memcpy(&to, &from, sizeof to);
+  return to;
+}
+
+template <class T>
+T load(const char* address) {
+  T value;
+  std::memcpy(&value, address, sizeof value);
+  return value;
+}
+
+enum class Fold { kMin, kMax, kSum };
+
+template <Fold How, class V>
+V combine(V a, V b) {
+  if constexpr (How == Fold::kMin) return a < b ? a : b;
+  if constexpr (How == Fold::kMax) return a > b ? a : b;
+  if constexpr (How == Fold::kSum) return static_cast<V>(a + b);
+}
+
+template <Fold How, class V>
+auto fold(V lanes) {
+  using T = std::decay_t<decltype(lanes[0])>;
+  if constexpr (sizeof(V) > 16) {
+    Vector<T, sizeof(V) / 2> halves[2];
+    std::memcpy(halves, &lanes, sizeof lanes);
+    return fold<How>(combine<How>(halves[0], halves[1]));
+  } else {
+    // Swapping ever smaller neighbours leaves the result in every lane.
+    const auto pair = reinterpret<Vector<uint64_t, 16>>(lanes);
+    lanes = combine<How>(lanes, reinterpret<V>(Vector<uint64_t, 16>{pair[1], pair[0]}));
+    if constexpr (sizeof(T) <= 4) {
+      const auto words = reinterpret<Vector<uint64_t, 16>>(lanes);
+      lanes = combine<How>(lanes, reinterpret<V>(words >> 32 | words << 32));
+    }
+    if constexpr (sizeof(T) <= 2) {
+      const auto words = reinterpret<Vector<uint32_t, 16>>(lanes);
+      lanes = combine<How>(lanes, reinterpret<V>(words >> 16 | words << 16));
+    }
+    return T{lanes[0]};
+  }
+}
+
+// For exponents of normal doubles only.
+inline double power_of_two(int exponent) {
+  return reinterpret<double>(static_cast<uint64_t>(exponent + 1023) << 52);
+}
+
+template <class Target, class Format>
+class BlockLoop {
+  using Lane = typename Format::Lane;
+  using SignedLane = std::make_signed_t<Lane>;
+  using Real = std::conditional_t<sizeof(Lane) == 8, double, float>;
+  using Lanes = Vector<Lane, Target::kBytes>;
+  using SignedLanes = Vector<SignedLane, Target::kBytes>;
+  using Reals = Vector<Real, Target::kBytes>;
+
+  static constexpr int64_t kLanes = Target::kBytes / sizeof(Lane);
+  static constexpr int64_t kElementBytes = sizeof(typename Format::Stored);
+  static constexpr int64_t kStepBytes = kLanes * kElementBytes;
+  static constexpr bool kHalfLayout = Format::kMantissa == 10;
+
+  // Between these powers of two, a block's largest square neither overflows when summed nor comes
+  // so near underflow that the squares lost below it matter.
+  static constexpr int kSafeExponent = sizeof(Real) == 8 ? 480 : 48;
+
+  enum class Look { kFirst, kMasked, kScaled };
+
+  struct Tally {
+    SignedLanes top{};  // the largest positive element, or 0
+    Lanes bottom{};     // the most negative element, if above kSign
+    SignedLanes least = SignedLanes{} + static_cast<SignedLane>(Format::kMagnitude);
+    Lanes nonzeros{}, nans{}, posinfs{}, neginfs{};
+    Reals squares[4]{};  // four chains hide the latency of a multiply-add
+    Real scale = 1;
+  };
+
+  static Lanes load_lanes(const char* address) {
+    if constexpr (std::is_same_v<Format, Float8E5M2>) {
+      return Target::widen_bytes(address) << 8;
+    } else if constexpr (std::is_same_v<Format, Float8E4M3>) {
+      const Lanes bytes = Target::widen_bytes(address);
+      return (bytes + (bytes & 0x80)) << 7;  // the sum carries the sign one place further
+    } else {
+      return load<Lanes>(address);
+    }
+  }
+
+  template <Look Kind>
+  static void add_square(Reals values, Real scale, Reals& sum) {
+    if constexpr (Kind == Look::kScaled) values *= scale;
+    sum += values * values;
+  }
+
+  template <Look Kind, int Chain>
+  __attribute__((always_inline)) static void add(Lanes lanes, Tally& tally) {
+    if constexpr (Kind != Look::kFirst) {
+      const auto magnitude = reinterpret<SignedLanes>(lanes & Format::kMagnitude);
+      constexpr auto kInf = static_cast<SignedLane>(Format::kInf);
+      constexpr auto kMaxFinite = static_cast<SignedLane>(Format::kMaxFinite);
+      // A true comparison is all ones, which is -1.
+      tally.nans -= reinterpret<Lanes>(magnitude > kInf);
+      tally.posinfs -= reinterpret<Lanes>(lanes == Format::kInf);
+      tally.neginfs -= reinterpret<Lanes>(lanes == Lane{Format::kInf | Format::kSign});
+      lanes &= ~reinterpret<Lanes>(magnitude > kMaxFinite);
+    }
+    tally.top = combine<Fold::kMax>(tally.top, reinterpret<SignedLanes>(lanes));
+    tally.bottom = combine<Fold::kMax>(tally.bottom, lanes);
+    // Adding kMagnitude wraps every magnitude but zero to a negative number, in order.
+    const auto key = reinterpret<SignedLanes>((lanes & Format::kMagnitude) + Format::kMagnitude);
+    tally.least = combine<Fold::kMin>(tally.least, key);
+    tally.nonzeros += reinterpret<Lanes>(key) >> (8 * sizeof(Lane) - 1);
+
+    if constexpr (sizeof(Lane) > 2) {
+      add_square<Kind>(reinterpret<Reals>(lanes), tally.scale, tally.squares[Chain]);
+    } else {
+      Reals low, high;
+      if constexpr (kHalfLayout) {
+        Target::widen_halves(lanes, low, high);
+      } else {
+        const auto pairs = reinterpret<Vector<uint32_t, Target::kBytes>>(lanes);
+        low = reinterpret<Reals>(pairs << 16);
+        high = reinterpret<Reals>(pairs & 0xffff0000u);
+      }
+      add_square<Kind>(low, tally.scale, tally.squares[Chain % 2 * 2]);
+      add_square<Kind>(high, tally.scale, tally.squares[Chain % 2 * 2 + 1]);
+    }
+  }
+
+  // The number that a finite magnitude stands for, exactly.
+  static double decode(Lane magnitude) {
+    if constexpr (std::is_same_v<Format, Float64>) {
+      return reinterpret<double>(magnitude);
+    } else {
+      constexpr Lane kOne = Lane{1} << Format::kMantissa;
+      const int exponent = static_cast<int>(magnitude >> Format::kMantissa);
+      const double significand = (magnitude & (kOne - 1)) + (exponent ? kOne : 0);
+      return significand *
+             power_of_two((exponent ? exponent : 1) - Format::kBias - Format::kMantissa);
+    }
+  }
+
+  struct Summary {
+    Lane positive, negative, least;  // magnitudes; 0 where there is no such element
+    int64_t nonzeros, nans, posinfs, neginfs;
+    double squares;
+
+    Lane largest() const { return positive > negative ? positive : negative; }
+  };
+
+  template <Look Kind>
+  __attribute__((always_inline)) static Summary look(const char* data, int64_t count,
+                                                     Real scale = 1) {
+    Tally tally;
+    tally.scale = scale;
+    int64_t left = count * kElementBytes;
+    for (; left >= 4 * kStepBytes; left -= 4 * kStepBytes, data += 4 * kStepBytes) {
+      if constexpr (Kind == Look::kFirst) prefetch(data);
+      add<Kind, 0>(load_lanes(data), tally);
+      add<Kind, 1>(load_lanes(data + kStepBytes), tally);
+      add<Kind, 2>(load_lanes(data + 2 * kStepBytes), tally);
+      add<Kind, 3>(load_lanes(data + 3 * kStepBytes), tally);
+    }
+    for (; left >= kStepBytes; left -= kStepBytes, data += kStepBytes) {
+      add<Kind, 0>(load_lanes(data), tally);
+    }
+    if (left > 0) {
+      char padded[kStepBytes] = {};  // zeros change nothing in a tally
+      std::memcpy(padded, data, left);
+      add<Kind, 1>(load_lanes(padded), tally);
+    }
+
+    Summary summary{};
+    const Lane bottom = fold<Fold::kMax>(tally.bottom);
+    summary.positive = fold<Fold::kMax>(tally.top);
+    summary.negative = bottom > Format::kSign ? bottom - Format::kSign : 0;
+    summary.least = static_cast<Lane>(fold<Fold::kMin>(tally.least)) - Format::kMagnitude;
+    summary.nonzeros = fold<Fold::kSum>(tally.nonzeros);
+    summary.squares = fold<Fold::kSum>((tally.squares[0] + tally.squares[1]) +
+                                       (tally.squares[2] + tally.squares[3]));
+    if constexpr (Kind != Look::kFirst) {
+      summary.nans = fold<Fold::kSum>(tally.nans);
+      summary.posinfs = fold<Fold::kSum>(tally.posinfs);
+      summary.neginfs = fold<Fold::kSum>(tally.neginfs);
+    }
+    return summary;
+  }
+
+  // The loop does enough work per line that the processor's own look-ahead falls short.
+  __attribute__((always_inline)) static void prefetch(const char* data) {
+    constexpr uintptr_t kAhead = 4096, kLine = 64;
+    for (uintptr_t line = 0; line < 4 * kStepBytes; line += kLine) {
+      __builtin_prefetch(
+          reinterpret_cast<char*>(reinterpret_cast<uintptr_t>(data) + kAhead + line));
+    }
+  }
+
+  static double norm(const char* data, int64_t count, const Summary& summary) {
+    if constexpr (kHalfLayout) {
+      return std::sqrt(summary.squares) * power_of_two(Float16::kBias - Format::kBias);
+    } else {
+      const int exponent = static_cast<int>(summary.largest() >> Format::kMantissa) - Format::kBias;
+      if (summary.nonzeros == 0 || (exponent > -kSafeExponent && exponent < kSafeExponent)) {
+        return std::sqrt(summary.squares);
+      }
+      // The scale and its inverse must both be normal numbers.
+      const int shift = exponent - (exponent > 0 ? 2 : -2);
+      const Real scale = static_cast<Real>(power_of_two(-shift));
+      return std::sqrt(look<Look::kScaled>(data, count, scale).squares) * power_of_two(shift);
+    }
+  }
+
+ public:
+  static Record scan(const char* data, int64_t count) {
+    Summary summary = look<Look::kFirst>(data, count);
+    if (summary.largest() > Format::kMaxFinite) summary = look<Look::kMasked>(data, count);
+
+    const int64_t nonfinite = summary.nans + summary.posinfs + summary.neginfs;
+    const int64_t zeros = count - nonfinite - summary.nonzeros;
+    Record record;
+    if (summary.nonzeros > 0) record.absmin = decode(summary.least);
+    const double nearest_zero = zeros > 0 ? 0 : record.absmin;
+    record.min = summary.negative ? -decode(summary.negative) : nearest_zero;
+    record.max = summary.positive ? decode(summary.positive) : 0 - nearest_zero;
+    record.absmax = decode(summary.largest());
+    record.nonfinite = static_cast<double>(nonfinite);
+    record.nan = static_cast<double>(summary.nans);
+    record.posinf = static_cast<double>(summary.posinfs);
+    record.neginf = static_cast<double>(summary.neginfs);
+    record.zeros = static_cast<double>(zeros);
+    record.norm = norm(data, count, summary);
+    record.numel = static_cast<double>(count);
+    return record;
+  }
+};
+
+// In the order of Dtype.
+template <class Target>
+constexpr Kernels kKernelsFor = {
+    &BlockLoop<Target, Float8E4M3>::scan, &BlockLoop<Target, Float8E5M2>::scan,
+    &BlockLoop<Target, Float16>::scan,    &BlockLoop<Target, BFloat16>::scan,
+    &BlockLoop<Target, Float32>::scan,    &BlockLoop<Target, Float64>::scan};
+
+}  // namespace
+}  // namespace nancheck::cpu

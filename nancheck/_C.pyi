@@ -1,0 +1,33 @@
+from collections.abc import Sequence
+
+import numpy as np
+import numpy.typing as npt
+import torch
+
+def attach(
+    tensor_type: type[torch.Tensor],
+    parameter_type: type[torch.nn.Parameter],
+    storage_type: type[torch.UntypedStorage],
+    parallel_for: int,
+    /,
+) -> None:
+    """Tell the module about torch. `parallel_for` is the address of torch_parallel_for, or 0."""
+
+def instruction_sets() -> dict[str, str]:
+    """This architecture's instruction sets, best first, each with why it is missing, or ""."""
+
+def instruction_set() -> str: ...
+def select_instruction_set(name: str, /) -> None: ...
+
+class Rows:
+    """Writes records into the rows of a float64 array.
+
+    It declines any tensor but a plain, strided, floating-point one whose memory holds its values.
+    """
+
+    def __init__(self, array: npt.NDArray[np.float64], /) -> None: ...
+    def write(self, slot: int, tensor: torch.Tensor, /) -> bool:
+        """Return False if the tensor was declined."""
+
+    def write_many(self, first_slot: int, tensors: Sequence[torch.Tensor], /) -> list[int]:
+        """Return the indices of the declined tensors, whose rows hold the empty record."""

@@ -1,0 +1,5 @@
+import sys
+
+from nancheck._cli import main
+
+sys.exit(main())

@@ -1,0 +1,47 @@
+"""One tensor's record, on its device, from the best back end that can read it."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nancheck import _torch
+from nancheck._ops import native, plain
+from nancheck._ops.pieces import Piece, pieces_of
+from nancheck._ops.record import FIELDS
+
+
+def _native_record(tensor: Tensor) -> Tensor | None:
+    array = np.empty((1, FIELDS))
+    return torch.from_numpy(array[0]) if native.rows(array).write(0, tensor) else None
+
+
+def values_record(values: Tensor) -> Tensor:
+    """The record of a plain, strided, real tensor."""
+    record = _native_record(values)
+    if record is not None:
+        return record
+    if values.is_cpu and not native.missing:
+        # Integers and the rarer float8 types: widening a slice at a time beats the plain path.
+        parts = [values_record(part.to(torch.float64)) for part in plain.slices(values)]
+        return plain.merge(parts, values.device)
+    return plain.record_of(values)
+
+
+def _piece_record(piece: Piece) -> Tensor:
+    record = values_record(piece.values)
+    if piece.negated:
+        record = plain.negate(record)
+    return record if piece.copies == 1 else plain.repeat(record, piece.copies)
+
+
+def record_of(tensor: Tensor) -> Tensor:
+    """Never waits for the device, unless a sparse tensor has duplicates to sum.
+
+    Raises UnreadableError.
+    """
+    record = _native_record(tensor)
+    if record is not None:
+        return record
+    pieces, device = pieces_of(tensor), tensor.device
+    with _torch.without_torch_function():
+        return plain.merge([_piece_record(piece) for piece in pieces], device)

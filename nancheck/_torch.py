@@ -1,0 +1,229 @@
+"""Every private torch name that nancheck relies on, so that an upgrade breaks one file."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.amp.grad_scaler import OptState
+from torch.autograd.graph import Node
+from torch.overrides import TorchFunctionMode
+from torch.utils._device import DeviceContext
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+Operator = Any  # a torch._ops.OpOverload
+
+# Tensors
+
+without_torch_function = torch._C.DisableTorchFunction
+negated_view = torch._neg_view
+foreach_copy_ = torch._foreach_copy_
+foreach_norm = torch._foreach_norm
+in_func_transform = torch._C._are_functorch_transforms_active
+is_func_wrapper = torch._C._functorch.is_functorch_wrapped_tensor
+is_functional = torch._is_functional_tensor
+
+
+def is_fake(tensor: Tensor) -> bool:
+    return isinstance(tensor, torch._subclasses.FakeTensor)
+
+
+def is_dtensor(tensor: object) -> bool:
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(tensor, module.DTensor)
+
+
+def local_shard(tensor: Any) -> Tensor:
+    shard: Tensor = tensor._local_tensor
+    return shard
+
+
+def is_lazy_zero(tensor: Tensor) -> bool:
+    return tensor._is_zerotensor()
+
+
+def stored_values(sparse: Tensor) -> Tensor:
+    """The values of a COO tensor, duplicates not summed."""
+    return sparse._values()
+
+
+def view_base(tensor: Tensor) -> Tensor | None:
+    return tensor._base
+
+
+def version(tensor: Tensor) -> int | None:
+    """The count of in-place writes; inference tensors keep none."""
+    return None if tensor.is_inference() else tensor._version
+
+
+def set_version(tensor: Tensor, value: int) -> None:
+    torch._C._autograd._unsafe_set_version_counter([tensor], [value])
+
+
+# Autograd
+
+current_node: Callable[[], Node | None] = torch._C._current_autograd_node
+next_node_number: Callable[[], int] = torch.autograd._get_sequence_nr  # type: ignore[attr-defined]
+# Function.apply ends in this class's `apply`, even when a user bound it before we came.
+FunctionBase: Any = torch.autograd.function._SingleLevelFunction
+function_apply: Any = vars(torch._C._FunctionBase)["apply"]
+ENGINE_CODE = torch.autograd.graph._engine_run_backward.__code__
+FUNCTION_APPLY_CODE = vars(torch.autograd.Function)["apply"].__func__.__code__
+CLIP_HELPERS = ("_get_total_norm", "_clip_grads_with_norm_")
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def node_number(node: Node) -> int:
+    return node._sequence_nr()
+
+
+def accumulation_hooks(tensor: Tensor) -> dict[Any, Any]:
+    return tensor._post_accumulate_grad_hooks or {}
+
+
+def without_saved_tensor_hooks() -> AbstractContextManager[Any]:
+    if torch._C._autograd._top_saved_tensors_default_hooks(True) is None:
+        return nullcontext()
+    return torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor)
+
+
+# Function modes
+
+
+def _pop_modes() -> list[Any]:
+    """Empty the stack; the result lists it bottom first."""
+    count = torch._C._len_torch_function_stack()
+    return [torch._C._pop_torch_function_stack() for _ in range(count)][::-1]
+
+
+def insert_mode(mode: TorchFunctionMode) -> None:
+    """Put a mode under all others, which pop from the top; torch.device must stay lowest."""
+    modes = [other for other in _pop_modes() if other is not mode]
+    modes.insert(int(bool(modes) and isinstance(modes[0], DeviceContext)), mode)
+    for other in modes:
+        torch._C._push_on_torch_function_stack(other)
+
+
+def remove_mode(mode: TorchFunctionMode) -> bool:
+    """Take a mode off this thread's stack, and say whether it was there."""
+    modes = _pop_modes()
+    for other in modes:
+        if other is not mode:
+            torch._C._push_on_torch_function_stack(other)
+    return mode in modes
+
+
+# Operators
+
+
+def operator_name(operator: Operator) -> str:
+    return str(operator.overloadpacket.__name__).strip("_")
+
+
+def arguments_of(
+    operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Iterator[tuple[str, Any, bool]]:
+    """Yield each argument's name, its value, and whether the schema says it is written to."""
+    for position, argument in enumerate(operator._schema.arguments):
+        value = args[position] if position < len(args) else kwargs.get(argument.name)
+        yield argument.name, value, argument.is_write
+
+
+def decomposition(operator: Operator) -> Callable[..., Any] | None:
+    """The kernel that expresses an operator in simpler ones, where that is how torch runs it."""
+    key = torch._C.DispatchKey.CompositeImplicitAutograd
+    name = operator.name()
+    if not torch._C._dispatch_has_kernel(name) or not operator.has_kernel_for_dispatch_key(key):
+        return None
+    return lambda *args, **kwargs: operator._op_dk(key, *args, **kwargs)
+
+
+def below_autograd() -> AbstractContextManager[None]:
+    return torch._C._AutoDispatchBelowAutograd()  # type: ignore[return-value]
+
+
+# Modules
+
+# Module.__call__ runs this attribute, if set, in place of the module's hooks and forward.
+# Module.__getstate__ leaves it out, so copies and pickles do not inherit it.
+CALL_OVERRIDE = "_compiled_call_impl"
+WRAPPER_NAMES = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
+
+
+def plain_call(module: nn.Module) -> Callable[..., Any]:
+    return module._call_impl
+
+
+def buffers_of(module: nn.Module) -> dict[str, Tensor | None]:
+    return module._buffers
+
+
+def unwrap_compiled(module: nn.Module) -> nn.Module | None:
+    return module._modules.get("_orig_mod")
+
+
+# Tracing and compilation
+
+
+def is_tracing() -> bool:
+    """Whether tensors stand for a program being captured, rather than hold a run's values."""
+    return (
+        torch.compiler.is_compiling()
+        or in_func_transform()
+        or torch._C._get_tracing_state() is not None
+        or torch.fx._symbolic_trace.is_fx_symbolic_tracing()
+        or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+        or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
+        or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
+    )
+
+
+def _skip_frames(function: Function, callees: bool) -> Function:
+    frames: Any = torch._C._dynamo.eval_frame
+    action = frames._FrameAction
+    strategy = frames._FrameExecStrategy(action.SKIP, action.SKIP if callees else action.DEFAULT)
+    frames.set_code_exec_strategy(function.__code__, strategy)
+    return function
+
+
+def never_compiled(function: Function) -> Function:
+    """Like torch.compiler.disable, with no cost per call and no import of the compiler."""
+    return _skip_frames(function, callees=True)
+
+
+def compiled_through(function: Function) -> Function:
+    """The function itself runs eagerly; what it calls may still be compiled."""
+    return _skip_frames(function, callees=False)
+
+
+def running_eagerly() -> AbstractContextManager[Any]:
+    if "torch._dynamo" not in sys.modules:
+        return nullcontext()
+    stance: AbstractContextManager[Any] = torch.compiler.set_stance("force_eager")
+    return stance
+
+
+# GradScaler
+
+
+def scale_of(scaler: torch.amp.GradScaler) -> Tensor | None:
+    return scaler._scale
+
+
+def overflow_flags(scaler: torch.amp.GradScaler, optimizer: object) -> list[Tensor] | None:
+    """What `unscale_` found for this optimizer, or None if its gradients are still scaled."""
+    state = scaler._per_optimizer_states.get(id(optimizer))
+    if state is None or state["stage"] is OptState.READY:
+        return None
+    return list(state["found_inf_per_device"].values())
+
+
+def forget_unscaling(scaler: torch.amp.GradScaler) -> None:
+    """Without this, the `unscale_` after an interrupted step is refused."""
+    scaler._per_optimizer_states.clear()
