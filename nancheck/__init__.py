@@ -1,8 +1,20 @@
 """Catches NaN and inf in PyTorch training, and says where they were born."""
 
+from nancheck._check import check
+from nancheck._incident import Incident, NonFiniteError
+from nancheck._monitor import Monitor, install
 from nancheck._ops import library as _library  # noqa: F401  (registers torch.ops.nancheck)
 from nancheck._ops.record import Stats
 from nancheck._stats import stats
 from nancheck._version import __version__
 
-__all__ = ["Stats", "__version__", "stats"]
+__all__ = [
+    "Incident",
+    "Monitor",
+    "NonFiniteError",
+    "Stats",
+    "__version__",
+    "check",
+    "install",
+    "stats",
+]

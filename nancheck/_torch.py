@@ -20,7 +20,7 @@ Operator = Any  # a torch._ops.OpOverload
 
 without_torch_function = torch._C.DisableTorchFunction
 negated_view = torch._neg_view
-foreach_copy_ = torch._foreach_copy_
+foreach_mul = torch._foreach_mul
 foreach_norm = torch._foreach_norm
 in_func_transform = torch._C._are_functorch_transforms_active
 is_func_wrapper = torch._C._functorch.is_functorch_wrapped_tensor
@@ -60,7 +60,7 @@ def version(tensor: Tensor) -> int | None:
 
 
 def set_version(tensor: Tensor, value: int) -> None:
-    torch._C._autograd._unsafe_set_version_counter([tensor], [value])
+    torch._C._autograd._unsafe_set_version_counter((tensor,), (value,))
 
 
 # Autograd
@@ -145,7 +145,7 @@ def decomposition(operator: Operator) -> Callable[..., Any] | None:
 
 
 def below_autograd() -> AbstractContextManager[None]:
-    return torch._C._AutoDispatchBelowAutograd()  # type: ignore[return-value]
+    return torch._C._AutoDispatchBelowAutograd()
 
 
 # Modules

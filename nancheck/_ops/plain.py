@@ -42,7 +42,7 @@ def slices(tensor: Tensor) -> Iterator[Tensor]:
     """Yield views of bounded size that together hold every element once."""
     limit = _CPU_SLICE if tensor.device.type == "cpu" else _DEVICE_SLICE
     if tensor.numel() > limit:
-        dim = max(range(tensor.ndim), key=lambda d: (tensor.size(d) > 1, tensor.stride(d)))
+        dim = max(range(tensor.ndim), key=lambda d: (tensor.shape[d] > 1, tensor.stride()[d]))
         rows = max(1, limit // (tensor.numel() // tensor.size(dim)))
         for start in range(0, tensor.size(dim), rows):
             yield from slices(tensor.narrow(dim, start, min(rows, tensor.size(dim) - start)))

@@ -62,6 +62,9 @@ class Table:
             self._store([first + index for index in indices], records)
         return slice(first, self._size)
 
+    def is_on_host(self) -> bool:
+        return not (self._unread or self._arriving)
+
     def ready(self) -> bool:
         """Whether `read` would return at once. If not, this starts the copies that it needs."""
         for device, (slots, records) in self._unread.items():

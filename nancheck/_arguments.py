@@ -1,0 +1,55 @@
+"""Checks the arguments of `install`, before anything is changed."""
+
+import os
+from collections.abc import Sequence
+from numbers import Integral
+from pathlib import Path
+from typing import Any, NoReturn
+
+from torch.optim import Optimizer
+
+
+def _refuse(kind: type[Exception], name: str, accepted: str, value: object) -> NoReturn:
+    simple = value is None or isinstance(value, str | int | float)
+    got = f"{value!r:.80}" if simple else f"a {type(value).__name__}"
+    raise kind(f"nancheck.install: `{name}` must be {accepted}; got {got}")
+
+
+def instance(name: str, value: Any, kind: type, accepted: str, *, optional: bool = False) -> None:
+    if not (isinstance(value, kind) or (optional and value is None)):
+        _refuse(TypeError, name, accepted, value)
+
+
+def one_of(name: str, value: Any, choices: Sequence[str]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        _refuse(ValueError, name, " or ".join(map(repr, choices)), value)
+
+
+def integer(name: str, value: Any, least: int) -> int:
+    accepted = f"an integer of at least {least}"
+    if isinstance(value, bool) or not isinstance(value, Integral):
+        _refuse(TypeError, name, accepted, value)
+    if int(value) < least:
+        _refuse(ValueError, name, accepted, value)
+    return int(value)
+
+
+def directory(value: Any) -> Path | None:
+    if value is None:
+        return None
+    accepted = "the path of a folder, or None to write nothing"
+    instance("directory", value, str | os.PathLike, accepted)  # type: ignore[arg-type]
+    if not os.fspath(value) or "\0" in os.fspath(value) or os.path.isfile(value):
+        _refuse(ValueError, "directory", accepted, os.fspath(value))
+    return Path(value).expanduser().absolute()  # the run may change its working directory
+
+
+def optimizers(value: Any, outside: bool) -> tuple[Optimizer, ...]:
+    found = () if value is None else tuple(value) if isinstance(value, list | tuple) else (value,)
+    for optimizer in found:
+        instance(
+            "optimizer", optimizer, Optimizer, "a torch.optim.Optimizer, a list of them, or None"
+        )
+    if not outside and not found:
+        _refuse(ValueError, "optimizer", "given when outside=False", None)
+    return found

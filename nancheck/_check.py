@@ -1,0 +1,23 @@
+"""nancheck.check."""
+
+from typing import TypeVar
+
+from torch import Tensor
+
+from nancheck._watch.checks import record_check
+
+Checked = TypeVar("Checked", bound=Tensor)
+
+
+def check(tensor: Checked, name: str) -> Checked:
+    """Record a tensor's range under a name, and return the tensor itself.
+
+    The record appears in the report if this step has an incident. A non-finite value is no incident
+    by itself, and with no model watched this does nothing. It never waits for the device.
+    """
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"nancheck.check: `tensor` must be a tensor; got a {type(tensor).__name__}")
+    if not isinstance(name, str):
+        raise TypeError(f"nancheck.check: `name` must be a string; got a {type(name).__name__}")
+    record_check(tensor, name)
+    return tensor

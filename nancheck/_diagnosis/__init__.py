@@ -1,0 +1,1 @@
+"""Harm in, finding out. Nothing here runs on a healthy step."""

@@ -1,0 +1,106 @@
+"""Names the kind of fault from what an operation took and returned."""
+
+import math
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from nancheck._diagnosis.finding import Fault
+from nancheck._diagnosis.origin import Origin, Place, Source
+from nancheck._watch.weights import Damage
+
+_LOGS = {"log", "log2", "log10", "log1p", "logit", "xlogy", "logdet", "linalg_slogdet"}
+_ROOTS = {"sqrt", "rsqrt", "pow", "foreach_sqrt"}
+_NORMS = {
+    "linalg_vector_norm",
+    "norm",
+    "std",
+    "std_mean",
+    "cdist_forward",
+    "hypot",
+    "euclidean_dist",
+}
+_DIVISIONS = {"div", "reciprocal", "rsqrt", "addcdiv", "fmod", "remainder", "foreach_div"}
+_BOUNDED = {"acos", "asin", "atanh", "acosh", "erfinv"}
+_AVERAGES = {"mean", "var", "std", "var_mean", "std_mean", "nanmean", "median"}
+_SPECTRAL = {"linalg_eigh", "linalg_svd", "linalg_eig"}
+_SUMS = {"mm", "bmm", "addmm", "baddbmm", "mv", "addmv", "dot", "convolution", "sum", "cumsum"}
+_VARIANCE_READERS = ("batch_norm", "instance_norm", "sqrt", "pow")
+
+
+def classify(origin: Origin) -> Fault:
+    if origin.source is Source.WRITTEN:
+        return Fault.CONSTANT
+    if origin.derivative is not None:
+        return _in_derivative(origin)
+    op = origin.place.op or ""
+    if origin.from_mask is not None:
+        return Fault.MASKED_ROW if "softmax" in op or "attention" in op else Fault.MASK_ARITHMETIC
+    if not all(map(math.isfinite, origin.place.scalars)) and "norm" not in op:
+        return Fault.CONSTANT
+    return _in_forward(origin.place, bool(origin.values.stats.nan))
+
+
+def _in_forward(place: Place, nan: bool) -> Fault:
+    op, inputs = place.op or "", [operand.stats for operand in place.inputs]
+    if not inputs:
+        return Fault.UNKNOWN if nan else Fault.OVERFLOW
+    divisor_is_zero = bool(inputs[-1].zeros) or (len(inputs) == 1 and 0 in place.scalars)
+    if op in _LOGS:
+        return Fault.LOG_OF_NEGATIVE if nan else Fault.LOG_OF_ZERO
+    if op in _ROOTS and nan and inputs[0].min < 0:
+        return Fault.ROOT_OF_NEGATIVE
+    if op in _DIVISIONS and divisor_is_zero:
+        return Fault.ZERO_BY_ZERO if nan else Fault.DIVISION_BY_ZERO
+    if op == "pow" and inputs[0].zeros and min(place.scalars, default=0) < 0:
+        return Fault.DIVISION_BY_ZERO
+    if op in _BOUNDED:
+        return Fault.OUTSIDE_DOMAIN
+    few = (op in _AVERAGES or "loss" in op) and not inputs[0].numel
+    small = inputs[0].absmax < math.sqrt(torch.finfo(place.inputs[0].dtype).max)
+    if nan and (few or op.startswith("nll_loss") or (op in _AVERAGES and small)):
+        return Fault.EMPTY_MEAN
+    if not nan or op in _SUMS or not small:
+        return Fault.OVERFLOW
+    return Fault.UNKNOWN
+
+
+def _in_derivative(origin: Origin) -> Fault:
+    place, op = origin.place, origin.place.op or ""
+    if place.custom:
+        return Fault.CUSTOM_BACKWARD
+    if origin.from_mask is not None:
+        return Fault.MASK_ARITHMETIC
+    if place.output is not None and place.output.stats.nonfinite:
+        overflowed = _in_forward(place, bool(place.output.stats.nan)) is Fault.OVERFLOW
+        if not (overflowed and op in _DIVISIONS):
+            return Fault.UNUSED_BRANCH
+    if op in _SPECTRAL:
+        return Fault.REPEATED_VALUES
+    if op in _BOUNDED or op in ("atan2", "angle"):
+        return Fault.SLOPE_AT_EDGE
+    if op in _ROOTS | _NORMS and place.output is not None and place.output.stats.zeros:
+        return Fault.ROOT_AT_ZERO
+    if op in _DIVISIONS | _LOGS and place.inputs and place.inputs[-1].stats.absmin < 1:
+        return Fault.SMALL_DIVISOR
+    return Fault.UNKNOWN if origin.values.stats.nan and op not in _SUMS else Fault.GRADIENT_OVERFLOW
+
+
+def may_read_a_variance(origin: Origin) -> bool:
+    op = origin.place.op or ""
+    forward = origin.source is Source.BORN and origin.derivative is None
+    return forward and bool(origin.values.stats.nan) and any(s in op for s in _VARIANCE_READERS)
+
+
+def classify_update(damage: list[Damage], optimizer: Optimizer, largest_gradient: float) -> Fault:
+    first = damage[0]
+    dtype = first.tensor.dtype
+    if largest_gradient > math.sqrt(torch.finfo(dtype).max) and any(d.state for d in damage):
+        return Fault.SQUARE_OVERFLOW
+    groups: list[dict[str, Any]] = optimizer.param_groups
+    group = next((g for g in groups if any(p is first.tensor for p in g["params"])), {})
+    eps = group.get("eps")
+    if isinstance(eps, float) and torch.tensor(eps, dtype=dtype, device="cpu") == 0:
+        return Fault.EPS_UNDERFLOW
+    return Fault.BAD_UPDATE

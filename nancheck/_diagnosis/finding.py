@@ -1,0 +1,73 @@
+"""What a diagnosis established, before it is put into words for one model."""
+
+import enum
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from torch import Tensor, nn
+
+from nancheck._diagnosis.origin import Origin
+from nancheck._incident import Phase
+from nancheck._ops.record import Stats
+from nancheck._watch.records import Role
+from nancheck._watch.sites import Site
+from nancheck._watch.weights import Damage
+
+
+class Fault(enum.Enum):
+    """The kind of mistake. The value is the report's headline."""
+
+    OVERFLOW = "overflow"
+    LOG_OF_ZERO = "logarithm of 0"
+    LOG_OF_NEGATIVE = "logarithm of a negative number"
+    ROOT_OF_NEGATIVE = "root of a negative number"
+    ZERO_BY_ZERO = "0 / 0"
+    DIVISION_BY_ZERO = "division by 0"
+    OUTSIDE_DOMAIN = "argument outside the domain"
+    EMPTY_MEAN = "average of too few elements"
+    MASKED_ROW = "fully masked row"
+    MASKED_LABEL = "a masked value was selected"
+    MASK_ARITHMETIC = "arithmetic on a mask's inf"
+    CONSTANT = "non-finite constant"
+    ROOT_AT_ZERO = "infinite slope of a root at 0"
+    SLOPE_AT_EDGE = "infinite slope at the edge of the domain"
+    UNUSED_BRANCH = "derivative of a discarded non-finite value"
+    REPEATED_VALUES = "derivative at repeated eigenvalues or singular values"
+    SMALL_DIVISOR = "derivative at a tiny divisor"
+    CUSTOM_BACKWARD = "non-finite result of a hand-written backward"
+    GRADIENT_OVERFLOW = "gradient overflow"
+    INFINITE_LIMIT = "clipping with an infinite limit"
+    BAD_DATA = "non-finite data"
+    BAD_WEIGHT = "non-finite parameter"
+    BAD_BUFFER = "non-finite buffer"
+    NEGATIVE_VARIANCE = "negative variance"
+    BAD_OPTIMIZER_STATE = "non-finite optimizer state"
+    EPS_UNDERFLOW = "the optimizer's eps rounds to 0"
+    SQUARE_OVERFLOW = "a gradient's square overflows the optimizer's state"
+    BAD_UPDATE = "non-finite update"
+    UNKNOWN = "non-finite value"
+
+
+class Sighting(NamedTuple):
+    """A live record, for the report."""
+
+    role: Role
+    subject: nn.Module | str  # a check has a name
+    stats: Stats
+
+
+@dataclass
+class Finding:
+    phase: Phase | None
+    fault: Fault = Fault.UNKNOWN
+    site: Site = field(default_factory=Site)
+    op: str | None = None
+    origin: Origin | None = None
+    state: Tensor | None = None  # the parameter or buffer at fault
+    damage: list[Damage] = field(default_factory=list)
+    input_name: str | None = None
+    micro_batch: tuple[int, int] | None = None  # which, from 1, and of how many
+    first_skip: int | None = None
+    samples: list[int] | None = None
+    notes: list[str] = field(default_factory=list)
+    evidence: list[Sighting] = field(default_factory=list)

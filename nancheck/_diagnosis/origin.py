@@ -1,0 +1,56 @@
+"""Where a non-finite value came from, as a traced replay sees it."""
+
+import enum
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from nancheck._ops.record import Stats
+from nancheck._watch.sites import Site
+from nancheck._watch.tape import Entry, Given
+
+
+class Operand(NamedTuple):
+    stats: Stats
+    dtype: torch.dtype
+
+
+@dataclass(eq=False)
+class Place:
+    """One run of one forward operation."""
+
+    op: str | None
+    site: Site
+    entry: Entry
+    call_number: int = 0  # of site.module, in this micro-batch
+    custom: bool = False  # `op` is an autograd.Function
+    inputs: list[Operand] = field(default_factory=list)
+    scalars: list[float] = field(default_factory=list)
+    output: Operand | None = None
+
+
+class Source(enum.Enum):
+    BORN = enum.auto()  # an operation made it from finite values, or from a deliberate inf
+    WRITTEN = enum.auto()  # an operation wrote it as a constant
+    GIVEN = enum.auto()  # it came into the step
+    STATE = enum.auto()  # it was in a parameter or buffer
+    FOREIGN = enum.auto()  # it was in some other tensor that is older than the step
+    UNSEEN = enum.auto()  # code that the tracer cannot see wrote it, or nothing did
+
+
+@dataclass(eq=False)
+class Origin:
+    source: Source
+    place: Place  # for a source other than BORN and WRITTEN, where it was first read
+    values: Operand
+    deliberate: bool = False
+    derivative: Place | None = None  # if born in the derivative of `place`: the operation in there
+    from_mask: "Origin | None" = None  # the deliberate inf that it was made from
+    surfaced: Place | None = None  # where a deliberate inf last became all there was
+    state: Tensor | None = None
+    given: Given | None = None
+    samples: list[int] | None = None
+    touches_gradients: bool = False
+    index: int = 0  # in order of time

@@ -1,0 +1,97 @@
+"""Says which line of which module an operation belongs to, also when it runs in backward."""
+
+import sys
+from collections import Counter, deque
+from types import FrameType
+from typing import Any
+
+import torch
+import torch.utils.checkpoint
+from torch import Tensor, nn
+from torch.autograd.function import BackwardCFunction
+from torch.autograd.graph import Node
+
+from nancheck import _torch
+from nancheck._diagnosis.origin import Place
+from nancheck._watch.sites import Site, locate
+from nancheck._watch.tape import Entry
+
+_KEY = "nancheck"
+
+
+class Places:
+    def __init__(self) -> None:
+        self.calls = Counter[nn.Module]()  # in this micro-batch
+        self._functions: dict[int, Place] = {}
+        # Autograd gives outputs their node after the tracer has returned them.
+        self._untagged: deque[tuple[list[Tensor], Place]] = deque(maxlen=2)
+
+    def begin(self, entry: Entry, bottom: FrameType) -> None:
+        """Frames from `bottom` down belong to the live run."""
+        self._entry, self._bottom = entry, bottom
+
+    def here(self, op: str | None) -> tuple[Place, Place | None]:
+        """Return this operation's place and, in backward, that of its forward operation."""
+        top = sys._getframe(1)
+        stop, function_call, recomputes = self._walk(top)
+        node = _torch.current_node() if stop is not self._bottom else None
+        forward = None if node is None else self._place_of(node)
+        around = self._entry.site if forward is None else forward.site
+        site = locate(top, stop=stop)
+        if function_call is not None and not torch.is_grad_enabled():
+            name = function_call.f_locals["cls"].__name__
+            place = self._place(name, locate(function_call, stop=stop), around)
+            place.custom = True
+            self._functions.setdefault(_torch.next_node_number() - 1, place)
+        place = self._place(op, site, around)
+        if forward is None or recomputes:
+            return place, None
+        if site.filename is not None and not forward.custom:
+            forward = Place(op, place.site, forward.entry, forward.call_number)  # a user's hook
+        return place, forward
+
+    def tag_later(self, outputs: list[Tensor], place: Place) -> None:
+        self._untagged.append((outputs, place))
+
+    def tag(self) -> None:
+        for outputs, place in self._untagged:
+            for tensor in outputs:
+                base = _torch.view_base(tensor)  # writing to a view gives its base a new node
+                for node in (_node_of(tensor), None if base is None else _node_of(base)):
+                    if node is not None and not isinstance(node, BackwardCFunction):
+                        _metadata(node).setdefault(_KEY, place)
+
+    def _walk(self, top: FrameType) -> tuple[FrameType, FrameType | None, bool]:
+        """Find where this stretch of the stack ends, and what lies on it."""
+        frame, function_call, recomputes = top, None, False
+        while frame is not self._bottom and frame.f_code is not _torch.ENGINE_CODE:
+            if function_call is None and frame.f_code is _torch.FUNCTION_APPLY_CODE:
+                function_call = frame
+            recomputes |= frame.f_code.co_filename == torch.utils.checkpoint.__file__
+            frame = frame.f_back or self._bottom
+        return frame, function_call, recomputes
+
+    def _place(self, op: str | None, site: Site, around: Site) -> Place:
+        line = site if site.filename is not None else around
+        module = around.module if site.module is None else site.module
+        number = 0 if module is None else self.calls[module]
+        return Place(op, Site(line.filename, line.lineno, module), self._entry, number)
+
+    def _place_of(self, node: Node) -> Place:
+        if isinstance(node, BackwardCFunction):
+            place = self._functions.get(_torch.node_number(node))
+        else:
+            place = _metadata(node).get(_KEY)
+        return place or Place(None, Site(), self._entry)
+
+
+def _metadata(node: Any) -> dict[str, Place]:
+    metadata: dict[str, Place] = node.metadata
+    return metadata
+
+
+def _node_of(tensor: Tensor) -> Node | None:
+    try:
+        return tensor.grad_fn
+    except RuntimeError:
+        return None  # a view that a later write has made unusable

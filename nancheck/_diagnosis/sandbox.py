@@ -1,0 +1,147 @@
+"""Lets a step run again without leaving a mark on the run.
+
+Modules work on copies of their attributes and on the buffers as they were before the step.
+Parameters are the real ones, with their gradients set aside. Any write to memory that existed
+before the replay is undone. What a forward or a hook does to globals or files is beyond reach.
+"""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from nancheck import _torch
+from nancheck._ops.pieces import is_plain
+from nancheck._watch.recording import Recording
+from nancheck._watch.tape import Call
+from nancheck._watch.threads import thread
+from nancheck._watch.trees import Copier
+
+_MAX_OBJECTS = 50_000
+_SCALARS = (bool, int, float, str, type(None))
+
+
+class Sandbox(ExitStack):
+    def __init__(self, recording: Recording) -> None:
+        super().__init__()
+        self._recording = recording
+        self._copier = Copier(Tensor, self._alias, _MAX_OBJECTS)
+        self._real: dict[nn.Module, dict[str, Any]] = {}
+        self._stand_ins: dict[int, Tensor] = {}
+        self._guarded: set[int] = set()
+
+    def isolate(self) -> None:
+        recording = self._recording
+        self._set_thread_aside()
+        self.callback(recording.random_state().restore)
+        self.enter_context(torch.inference_mode(False))
+        self.enter_context(torch.no_grad())
+        self.enter_context(torch.autograd.set_multithreading_enabled(False))
+        self.enter_context(torch.autograd.set_detect_anomaly(False))
+        self.enter_context(_torch.without_saved_tensor_hooks())
+        self.enter_context(_torch.running_eagerly())
+        for watch, snapshot in recording.snapshots.items():
+            for parameter in watch.parameters():
+                self.guard_leaf(parameter)
+            for _, module in watch.named_modules():
+                self._isolate_module(module)
+            for buffer, copy in (
+                zip(snapshot.buffers, snapshot.copies, strict=True) if snapshot else ()
+            ):
+                if isinstance(buffer.owner, dict):  # a ScriptModule's buffers live in C++
+                    stand_in = self._stand_ins[id(buffer.tensor)] = copy.clone()
+                    self.copy(buffer.owner)[buffer.key] = stand_in
+
+    def copy(self, value: Any) -> Any:
+        """What the replay has in place of one of the modules' attributes."""
+        return self._copier.copy(value)
+
+    def stand_in(self, state: Tensor) -> Tensor:
+        """What the replay has in place of a parameter or buffer."""
+        known = self._stand_ins.get(id(state))
+        return self._alias(state, False) if known is None else known
+
+    def rewind(self, call: Call, replayed: Callable[[Tensor], Tensor | None]) -> None:
+        """Give the modules the attributes that they had when this call reached them."""
+        if call.random is not None:
+            call.random.restore()
+        for module, saved in call.attributes.items():
+            self._isolate_module(module)
+            attributes = vars(module)
+            if isinstance(saved, bool):
+                attributes["training"] = saved
+                continue
+            for name in attributes.keys() - saved.keys():
+                del attributes[name]
+            for name, value in saved.items():
+                if isinstance(value, Tensor):
+                    again = replayed(value)
+                    attributes[name] = self.copy(value) if again is None else again
+                elif isinstance(value, _SCALARS) or value is not self._real[module].get(name):
+                    attributes[name] = self.copy(value)
+
+    def guard_leaf(self, leaf: Tensor) -> None:
+        """Set aside its gradient, and the hooks that would pass a new one on to an optimizer."""
+        if id(leaf) in self._guarded or torch.nn.parameter.is_lazy(leaf):
+            return
+        self._guarded.add(id(leaf))
+        hooks = _torch.accumulation_hooks(leaf)
+        self.callback(hooks.update, dict(hooks))
+        self.callback(setattr, leaf, "grad", leaf.grad)
+        self.callback(_restore_data, leaf, leaf.data, leaf.requires_grad)
+        hooks.clear()
+        leaf.grad = None
+
+    def guard_write(self, tensor: Tensor) -> None:
+        self.callback(_restore_values, tensor, tensor.data, tensor.clone(), _torch.version(tensor))
+
+    def guard_generator(self, generator: torch.Generator) -> None:
+        self.callback(generator.set_state, generator.get_state())
+
+    def _set_thread_aside(self) -> None:
+        saved = dict(vars(thread))
+        self.callback(vars(thread).update, saved)
+        self.callback(vars(thread).clear)
+        vars(thread).clear()
+        thread.busy = thread.replaying = True
+
+    def _isolate_module(self, module: nn.Module) -> None:
+        if module not in self._real:
+            real = self._real[module] = vars(module)
+            object.__setattr__(
+                module,
+                "__dict__",
+                {
+                    name: value if name == _torch.CALL_OVERRIDE else self.copy(value)
+                    for name, value in real.items()
+                },
+            )
+            self.callback(object.__setattr__, module, "__dict__", real)
+
+    def _alias(self, tensor: Tensor, in_object: bool) -> Tensor:
+        """The same memory, cut off from the live autograd graph."""
+        if isinstance(tensor, nn.Parameter) or torch.nn.parameter.is_lazy(tensor):
+            return tensor
+        if tensor.requires_grad and tensor.is_leaf:
+            self.guard_leaf(tensor)
+            return tensor
+        return self._stand_ins.setdefault(id(tensor), tensor.detach())
+
+
+def _restore_data(leaf: Tensor, data: Tensor, requires_grad: bool) -> None:
+    """`parameter.data = ...` reaches no dispatcher, so the tracer cannot guard it."""
+    if is_plain(leaf) and leaf.untyped_storage() is not data.untyped_storage():
+        leaf.data = data
+    if leaf.requires_grad != requires_grad:
+        leaf.requires_grad_(requires_grad)
+
+
+def _restore_values(tensor: Tensor, data: Tensor, values: Tensor, version: int | None) -> None:
+    with torch.inference_mode(version is None), torch.no_grad():
+        data.copy_(values)
+        if tensor.shape != data.shape:
+            tensor.data = data
+    if version is not None:
+        _torch.set_version(tensor, version)

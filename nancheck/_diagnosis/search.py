@@ -1,0 +1,133 @@
+"""Replays as much of a step as a harm needs, and picks the origin of the harmful value."""
+
+from collections.abc import Callable, Iterable
+
+from torch import Tensor
+
+from nancheck._diagnosis import evidence
+from nancheck._diagnosis.origin import Origin, Source
+from nancheck._diagnosis.replay import Replay, Unavailable, replaying
+from nancheck._ops.table import read_stats
+from nancheck._watch.harm import LOWEST_SCALE, Harm, Sign
+from nancheck._watch.recording import Recording
+from nancheck._watch.tape import Entry, Kind, Value
+
+_FORWARD_KINDS = (Kind.CALL, Kind.OP)
+_DIFFERS = "running it again gave other values (compiled, random or stateful code can)"
+
+
+def find_origin(harm: Harm) -> Origin | None:
+    """None if the value turns out to be harmless. Raises Unavailable."""
+    recording = harm.recording
+    if recording is None:
+        raise Unavailable("it had ended")
+    if harm.sign is Sign.SKIP:
+        return origin_at_lowest_scale(recording, harm.checked)
+    if harm.sign is Sign.BUFFER:
+        return _buffer_origin(recording, harm)
+    if harm.value is not None and harm.value.source in recording.tape.entries:
+        return _value_origin(recording, harm.value, harm.sign is Sign.OUTPUT)
+    if harm.sign is Sign.GRADIENT or (
+        harm.parameters and not recording.scaled and _inside_a_call(recording)
+    ):
+        return _gradient_origin(recording, harm)
+    raise Unavailable(
+        "the loss was computed by code that nancheck cannot see, such as compiled code"
+    )
+
+
+def _inside_a_call(recording: Recording) -> bool:
+    return not any(entry.kind is Kind.BACKWARD for entry in recording.tape.entries)
+
+
+def _search(
+    recording: Recording,
+    entries: list[Entry],
+    origins_in: Callable[[Replay], list[Origin] | None],
+    *,
+    wanted: Value | None = None,
+    leaves: Iterable[Tensor] = (),
+    scale: float | None = None,
+) -> list[Origin]:
+    """`origins_in` returns None if the replay does not show the harm that the step did."""
+    with replaying(recording, scale) as replay:
+        for leaf in leaves:
+            replay.sandbox.guard_leaf(leaf)
+        replay.run(entries, wanted)
+        try:
+            origins = origins_in(replay)
+        except Unavailable as reason:
+            raise Unavailable(replay.obstacle or str(reason)) from None
+        same_gradients = scale is None and any(entry.kind is Kind.BACKWARD for entry in entries)
+        if origins is None or evidence.disagreement(
+            recording.log, replay.log, entries, same_gradients
+        ):
+            raise Unavailable(replay.obstacle or _DIFFERS)
+        return origins
+
+
+def _earliest(origins: list[Origin]) -> Origin | None:
+    """An accident comes before anything that was written on purpose."""
+    return min(origins, key=lambda origin: (origin.deliberate, origin.index), default=None)
+
+
+def _value_origin(recording: Recording, value: Value, is_output: bool) -> Origin | None:
+    def origins_in(replay: Replay) -> list[Origin] | None:
+        tensor = replay.tensor_for(value)
+        origins = replay.tracer.origins_of(tensor, nan_only=is_output)
+        if not is_output or not origins:
+            return origins or None
+        # A placeholder, or an input that is only handed back, was not computed.
+        computed = replay.tracer.was_made_here(tensor)
+        return [o for o in origins if not o.deliberate and (computed or o.source is Source.BORN)]
+
+    entries = recording.tape.entries
+    last = next(index for index, entry in enumerate(entries) if entry is value.source)
+    needed = [entry for entry in entries[: last + 1] if entry.kind in _FORWARD_KINDS]
+    return _earliest(_search(recording, needed, origins_in, wanted=value))
+
+
+def _buffer_origin(recording: Recording, harm: Harm) -> Origin | None:
+    def origins_in(replay: Replay) -> list[Origin] | None:
+        tensors = [replay.sandbox.copy(buffer.owner)[buffer.key] for buffer in harm.buffers]
+        origins = [o for t in tensors if t is not None for o in replay.tracer.origins_of(t)]
+        return [origin for origin in origins if not origin.deliberate] if origins else None
+
+    needed = [entry for entry in recording.tape.entries if entry.kind in _FORWARD_KINDS]
+    return _earliest(_search(recording, needed, origins_in))
+
+
+def _spoiled_gradients(parameters: list[Tensor]) -> dict[int, Tensor]:
+    gradients = {id(p): p.grad for p in parameters if p.grad is not None}
+    found = zip(gradients.items(), read_stats(list(gradients.values())), strict=True)
+    return dict(item for item, stats in found if stats.nonfinite)
+
+
+def _gradient_origin(recording: Recording, harm: Harm) -> Origin | None:
+    def origins_in(replay: Replay) -> list[Origin] | None:
+        spoiled = _spoiled_gradients(harm.checked)
+        if spoiled.keys() != set(map(id, harm.parameters)):
+            return None
+        return [o for gradient in spoiled.values() for o in replay.tracer.origins_of(gradient)]
+
+    return _earliest(_search(recording, recording.tape.entries, origins_in, leaves=harm.checked))
+
+
+def origin_at_lowest_scale(recording: Recording, parameters: list[Tensor]) -> Origin | None:
+    """None if that scale cures the step."""
+
+    def origins_in(replay: Replay) -> list[Origin] | None:
+        gradients = _spoiled_gradients(parameters).values()
+        origins = [
+            origin for gradient in gradients for origin in replay.tracer.origins_of(gradient)
+        ]
+        return origins if origins or replay.obstacle is None else None
+
+    entries = list(recording.tape.entries)
+    if not any(entry.kind is Kind.SCALE for entry in entries):
+        raise Unavailable("the scaling of its loss was not seen")
+    while entries and entries[-1].kind is not Kind.BACKWARD:
+        entries.pop()
+    # Unscaling and clipping between micro-batches were for the live scale.
+    entries = [entry for entry in entries if entry.kind is not Kind.CLIP]
+    return _earliest(_search(recording, entries, origins_in, leaves=parameters, scale=LOWEST_SCALE))

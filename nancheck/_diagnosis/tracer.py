@@ -1,0 +1,273 @@
+"""Watches every operation of a replay, and follows each non-finite value from its origin."""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from nancheck import _torch
+from nancheck._diagnosis.blame import BORN_HERE, FROM_MASK, Experiment, Invocation, flat, is_real
+from nancheck._diagnosis.origin import Operand, Origin, Place, Source
+from nancheck._diagnosis.places import Places
+from nancheck._diagnosis.sandbox import Sandbox
+from nancheck._diagnosis.taint import Labels, Taints, storage_of
+from nancheck._ops.record import Stats
+from nancheck._ops.table import read_stats
+from nancheck._watch.ambient import RandomState
+from nancheck._watch.tape import Given
+
+_COLLECTIVES = ("c10d", "_c10d_functional", "_c10d_functional_autograd", "c10d_functional")
+_ALLOCATES = ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "resize")
+# An inf that these take as a number spoils every element, so it is no mask.
+_ARITHMETIC = ("add", "sub", "rsub", "mul", "div")
+_FROM_PYTHON = ("lift_fresh", "lift_fresh_copy")
+
+
+class NeedsOtherRanks(Exception):
+    """One rank alone must never enter a collective."""
+
+
+def _is_mask(stats: Stats, *, stored: bool) -> bool:
+    """An additive mask holds zeros and -inf. A buffer may also start at +inf, as observers do."""
+    return not stats.nan and not stats.absmax and (stored or not stats.posinf)
+
+
+class Tracer(_torch.TorchDispatchMode):
+    def __init__(self, sandbox: Sandbox, devices: set[torch.device]) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.taints, self.places = Taints(), Places()
+        self.state = WeakKeyDictionary[UntypedStorage, Tensor]()
+        self.given = WeakKeyDictionary[UntypedStorage, Given]()
+        self.gradients: Callable[[], list[Tensor]] = list
+        self.on_birth: Callable[[Origin, Tensor], None] = lambda origin, tensor: None
+        self.takes_python_data = False  # the running entry was handed a NaN that is no tensor
+        self._sandbox, self._devices = sandbox, devices
+        self._made = WeakKeyDictionary[UntypedStorage, None]()
+        self._paused = False
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        before, self._paused = self._paused, True
+        try:
+            yield
+        finally:
+            self._paused = before
+
+    def origins_of(self, tensor: Tensor, *, nan_only: bool = False) -> list[Origin]:
+        with self.paused(), torch.no_grad():
+            stats = read_stats([tensor])[0]
+            if not (stats.nan if nan_only else stats.nonfinite):
+                return []
+            self._labels_of(tensor, Operand(stats, tensor.dtype), None)
+            return self.taints.origins_of(tensor, nan_only=nan_only)
+
+    def was_made_here(self, tensor: Tensor) -> bool:
+        storage = storage_of(tensor)
+        return storage is None or storage in self._made
+
+    def __torch_dispatch__(
+        self, operator: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        invocation = Invocation(operator, args, kwargs or {})
+        if self._paused or operator.namespace in ("nancheck", "profiler", "prim"):
+            return invocation.run()
+        if operator.namespace in _COLLECTIVES:
+            raise NeedsOtherRanks
+        if torch.is_inference_mode_enabled() and (simpler := _torch.decomposition(operator)):
+            with self:  # outside inference mode, autograd has done this before we see it
+                return simpler(*invocation.args, **invocation.kwargs)
+        self.places.tag()
+        name = _torch.operator_name(operator)
+        written = self._guard(invocation)
+        place, forward = self.places.here(name)
+        if name in _ALLOCATES or (operator.is_view and name not in _FROM_PYTHON):
+            result = invocation.run()
+        else:
+            result = self._follow(invocation, written, place, forward)
+        outputs = [tensor for tensor in (*flat(result), *written) if isinstance(tensor, Tensor)]
+        if not operator.is_view or name in _FROM_PYTHON:
+            self._note_made(outputs, invocation, fresh=name in _FROM_PYTHON)
+        self.places.tag_later(outputs, forward or place)
+        return result
+
+    def _guard(self, invocation: Invocation) -> list[Tensor]:
+        for value in invocation.values():
+            if isinstance(value, torch.Generator):
+                self._sandbox.guard_generator(value)
+            elif _takes_gradient(value) and not self.was_made_here(value):
+                self._sandbox.guard_leaf(value)
+        written = invocation.written()
+        for tensor in written:
+            if not self.was_made_here(tensor):
+                self._sandbox.guard_write(tensor)
+        return written
+
+    def _note_made(self, outputs: list[Tensor], invocation: Invocation, fresh: bool) -> None:
+        inputs = [storage_of(t) for t in invocation.values() if isinstance(t, Tensor)]
+        for storage in map(storage_of, outputs):
+            # torch.from_numpy looks fresh, but shares an array's memory, and cannot be resized.
+            new = storage is not None and (storage.resizable() if fresh else storage not in inputs)
+            if new and storage is not None:
+                self._made[storage] = None
+
+    def _follow(
+        self, invocation: Invocation, written: list[Tensor], place: Place, forward: Place | None
+    ) -> Any:
+        from_python = place.op in _FROM_PYTHON
+        inputs = [] if from_python else [value for value in invocation.values() if is_real(value)]
+        place.inputs = _operands(inputs)
+        place.scalars = [v for v in invocation.values() if type(v) in (int, float)]
+        labels, origins = {}, set()
+        for tensor, operand in zip(inputs, place.inputs, strict=True):
+            if operand.stats.nonfinite:
+                labels[id(tensor)] = self._labels_of(tensor, operand, forward or place)
+                origins.update(self.taints.origins_of(tensor))
+        constant = self._constant_of(place, forward)
+        causes = sorted(origins | {constant} if constant else origins, key=lambda o: o.index)
+        experiment = self._experiment(invocation, place, labels, causes, constant)
+
+        result = invocation.run()
+
+        outputs = invocation.outputs(result, written)
+        operands = _operands(outputs)
+        place.output = next(
+            (o for o in operands if o.stats.nonfinite), operands[0] if operands else None
+        )
+        if not any(operand.stats.nonfinite for operand in operands):
+            for tensor in written:
+                self.taints.clear(tensor)
+            return result
+        owed = self._owed(experiment, outputs, causes)
+        born: dict[int, Origin] = {}
+
+        def origin_for(marker: int, tensor: Tensor, operand: Operand) -> int:
+            if marker not in born:
+                mask = (
+                    next((o for o in causes if o.deliberate), None) if marker == FROM_MASK else None
+                )
+                born[marker] = self._birth(invocation, place, forward, tensor, operand, mask)
+            return born[marker].index
+
+        for tensor, operand, label in zip(outputs, operands, owed, strict=True):
+            if not operand.stats.nonfinite:
+                self.taints.clear(tensor)
+                continue
+            if isinstance(label, Tensor):
+                nonfinite = ~tensor.isfinite()
+                for marker in (BORN_HERE, FROM_MASK):
+                    if (here := nonfinite & (label == marker)).any():
+                        label[here] = origin_for(marker, tensor, operand)
+            elif label < 0:
+                label = origin_for(label, tensor, operand)
+            self.taints.assign(tensor, label)
+            if operand.stats.nonfinite == operand.stats.numel and not _is_flooded(place):
+                for cause in causes:
+                    cause.surfaced = place
+        return result
+
+    def _constant_of(self, place: Place, forward: Place | None) -> Origin | None:
+        scalars = [value for value in place.scalars if not math.isfinite(value)]
+        if not scalars or place.op in _ARITHMETIC:
+            return None
+        values = _operands([torch.tensor(scalars, device="cpu")])[0]
+        if self.takes_python_data:
+            return self.taints.add(Origin(Source.GIVEN, place, values))
+        derivative = place if forward else None
+        origin = Origin(Source.WRITTEN, forward or place, values, True, derivative)
+        return self.taints.add(origin)
+
+    def _experiment(
+        self,
+        invocation: Invocation,
+        place: Place,
+        labels: dict[int, Labels],
+        causes: list[Origin],
+        constant: Origin | None,
+    ) -> Experiment | None:
+        if not causes or (len(causes) == 1 and not causes[0].deliberate and _is_flooded(place)):
+            return None
+        if torch.Tag.nondeterministic_seeded not in invocation.operator.tags:
+            return Experiment(invocation, labels, constant, lambda: None)
+        generators = [value for value in invocation.values() if isinstance(value, torch.Generator)]
+        rewind = RandomState(self._devices, generators).restore
+        return Experiment(invocation, labels, constant, rewind)
+
+    def _owed(
+        self, experiment: Experiment | None, outputs: list[Tensor], causes: list[Origin]
+    ) -> list[Labels]:
+        if experiment is not None:
+            try:
+                return list(experiment.labels(outputs, causes))
+            except (RuntimeError, IndexError, ValueError):
+                pass  # sparse or float8 tensors, or a shape that depends on the values
+        accident = next((origin for origin in causes if not origin.deliberate), None)
+        if accident is not None or not causes:
+            return [BORN_HERE if accident is None else accident.index] * len(outputs)
+        kept_nan = any(cause.values.stats.nan for cause in causes)
+        return [
+            FROM_MASK if s.nan and not kept_nan else causes[0].index for s in read_stats(outputs)
+        ]
+
+    def _birth(
+        self,
+        invocation: Invocation,
+        place: Place,
+        forward: Place | None,
+        tensor: Tensor,
+        operand: Operand,
+        mask: Origin | None,
+    ) -> Origin:
+        origin = Origin(Source.BORN, forward or place, operand, from_mask=mask)
+        origin.derivative = place if forward else None
+        if self.takes_python_data and (
+            place.op in _FROM_PYTHON or not all(map(math.isfinite, place.scalars))
+        ):
+            origin.source = Source.GIVEN
+        elif place.op in _FROM_PYTHON:
+            origin.source, origin.deliberate = Source.WRITTEN, True
+        node: Any = _torch.current_node()
+        if forward is not None and hasattr(node, "variable"):
+            origin.state = node.variable  # the sum of a parameter's gradients
+        if place.entry.after_backward:
+            gradients = list(map(storage_of, self.gradients()))
+            tensors = (value for value in invocation.values() if isinstance(value, Tensor))
+            origin.touches_gradients = any(storage_of(t) in gradients for t in tensors)
+        self.on_birth(origin, tensor)
+        return self.taints.add(origin)
+
+    def _labels_of(self, tensor: Tensor, operand: Operand, reader: Place | None) -> Labels:
+        """For a non-finite tensor. One that no traced operation spoiled gets its origin here."""
+        labels = self.taints.labels_of(tensor)
+        if labels is not None:
+            return labels
+        storage = storage_of(tensor)
+        origin = Origin(Source.UNSEEN, reader or self.places.here(None)[0], operand)
+        if storage is not None and storage in self.given:
+            origin.given = self.given[storage]
+            origin.source = Source.UNSEEN if origin.given.computed else Source.GIVEN
+            origin.deliberate = _is_mask(operand.stats, stored=False)
+        elif storage is not None and storage not in self._made:
+            origin.state = self.state.get(storage)
+            origin.source = Source.FOREIGN if origin.state is None else Source.STATE
+            stored = not isinstance(origin.state, torch.nn.Parameter)
+            origin.deliberate = _is_mask(operand.stats, stored=stored)
+        self.taints.assign(tensor, self.taints.add(origin).index)
+        return origin.index
+
+
+def _takes_gradient(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.requires_grad and value.is_leaf
+
+
+def _operands(tensors: list[Tensor]) -> list[Operand]:
+    return [Operand(stats, t.dtype) for stats, t in zip(read_stats(tensors), tensors, strict=True)]
+
+
+def _is_flooded(place: Place) -> bool:
+    """Whether some input is non-finite, and every such input has nothing finite left."""
+    spoiled = [operand.stats for operand in place.inputs if operand.stats.nonfinite]
+    return bool(spoiled) and all(stats.nonfinite == stats.numel for stats in spoiled)

@@ -1,0 +1,55 @@
+"""A fault inside nancheck costs a warning and some detail, never the user's run."""
+
+import logging
+import os
+import traceback
+from collections.abc import Callable
+from functools import wraps
+from typing import ParamSpec, TypeVar
+
+from nancheck import _torch
+from nancheck._incident import NonFiniteError
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+_STRICT = os.environ.get("NANCHECK_STRICT") == "1"
+_reported: set[tuple[str, type]] = set()
+
+logger = logging.getLogger("nancheck")
+
+
+def contain(error: Exception, doing: str) -> None:
+    """Call this from an `except` block around nancheck's own code, never around the user's."""
+    if _STRICT or isinstance(error, NonFiniteError):
+        raise error
+    if (doing, type(error)) not in _reported:
+        _reported.add((doing, type(error)))
+        where = traceback.extract_tb(error.__traceback__)[-1]
+        logger.warning(
+            "nancheck failed while %s, and may miss or say less about a fault; your run is not "
+            "affected. %r at %s:%s. Set NANCHECK_STRICT=1 for the traceback.",
+            doing,
+            error,
+            where.filename,
+            where.lineno,
+        )
+
+
+def contained(
+    doing: str,
+) -> Callable[[Callable[Arguments, Result]], Callable[Arguments, Result | None]]:
+    """The function returns None if it fails. torch.compile leaves it alone."""
+
+    def decorate(function: Callable[Arguments, Result]) -> Callable[Arguments, Result | None]:
+        @_torch.never_compiled
+        def guarded(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result | None:
+            try:
+                return function(*args, **kwargs)
+            except Exception as error:
+                contain(error, doing)
+                return None
+
+        return wraps(function)(guarded)
+
+    return decorate

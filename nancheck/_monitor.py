@@ -1,0 +1,212 @@
+"""nancheck.install: joins the watch, the diagnosis and the report."""
+
+import os
+import weakref
+from collections import Counter
+from collections.abc import Hashable, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from types import TracebackType
+from typing import Any, Literal
+
+from torch import nn
+from torch.amp import GradScaler
+from torch.optim import Optimizer
+
+from nancheck import _arguments
+from nancheck._diagnosis import evidence
+from nancheck._diagnosis.diagnose import diagnose
+from nancheck._diagnosis.finding import Finding
+from nancheck._incident import Incident, NonFiniteError
+from nancheck._report import output
+from nancheck._report.text import build_incident
+from nancheck._watch import calls, inventory, patches
+from nancheck._watch.harm import Harm, Sign
+from nancheck._watch.watch import Settings, Watch, active_watches
+
+_POLICIES = ("raise", "warn")
+# A replay costs several steps. After this many of one symptom with nothing new to show for them,
+# only its 16th, 32nd, 64th... return is looked into.
+_PATIENCE = 8
+_MAX_SYMPTOMS = 4096
+
+
+class Monitor:
+    """Watches one model. Made by `nancheck.install`; also a context manager that closes it."""
+
+    incidents: list[Incident]
+    """Oldest first."""
+
+    def __init__(self, model: nn.Module, settings: Settings, responder: "_Responder") -> None:
+        self.incidents = responder.incidents
+        self._responder = responder
+        self._watch = Watch(model, settings, responder, calls.run_outermost)
+
+    def close(self) -> None:
+        """Check one last time, then undo everything. This may raise NonFiniteError."""
+        if not self._watch.closed:
+            try:
+                calls.last_check(self._watch)
+            finally:
+                _uninstall(self._watch)
+
+    def __enter__(self) -> "Monitor":
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        if error is not None:
+            self._responder.raises = False  # the last check must not replace that exception
+        self.close()
+
+    def __repr__(self) -> str:
+        state = "closed" if self._watch.closed else f"at step {self._watch.counter.next}"
+        return f"<nancheck.Monitor {state}, incidents: {len(self.incidents)}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A model may hold its monitor. Its copies and pickles are not watched, and hold None."""
+        return type(None), ()
+
+
+class _Responder:
+    """Decides what happens after harm."""
+
+    def __init__(self, raises: bool, directory: Path | None) -> None:
+        self.raises, self.incidents = raises, list[Incident]()
+        self.undo = ExitStack()
+        self._directory = directory
+        self._causes: set[Hashable] = set()
+        self._fruitless = Counter[Hashable]()
+
+    def investigate(self, harm: Harm) -> bool:
+        if harm.finding is not None:
+            return True
+        symptom = evidence.symptom(harm)
+        if len(self._fruitless) > _MAX_SYMPTOMS:
+            self._fruitless.clear()
+        self._fruitless[symptom] += 1
+        times = self._fruitless[symptom]
+        if times > _PATIENCE and times & (times - 1) and harm.sign is not Sign.SKIP:
+            for watch in harm.steps:
+                watch.harmed |= harm.sign in (Sign.LOSS, Sign.GRADIENT)
+            return False
+        harm.finding, harm.symptom = diagnose(harm), symptom
+        return harm.finding is not None
+
+    def respond(self, harm: Harm) -> None:
+        finding: Finding = harm.finding
+        watches = _concerned(harm, finding)
+        responders: list[Any] = [watch.listener for watch in watches]
+        raises = any(responder.raises for responder in responders)
+        if raises and harm.recording is not None:
+            for snapshot in filter(None, harm.recording.snapshots.values()):
+                snapshot.restore()
+        news = [
+            (responder, incident)
+            for responder, watch in zip(responders, watches, strict=True)
+            if (incident := responder.accept(harm, finding, watch, raises)) is not None
+        ]
+        if not news:
+            return
+        del self._fruitless[harm.symptom]
+        first, incident = news[0]
+        if first._directory is not None:
+            output.save(incident, first._directory)
+        if raises:
+            raise NonFiniteError(incident)
+        output.log(incident)
+
+    def accept(self, harm: Harm, finding: Finding, watch: Watch, raises: bool) -> Incident | None:
+        """Add the incident, unless its cause has been reported and the run goes on regardless."""
+        if not raises and finding.phase == "state" and id(finding.state) in watch.explained:
+            return None
+        incident = build_incident(harm, finding, watch, raises)
+        cause = incident.phase, incident.module, incident.tensor, incident.op, finding.site[:2]
+        if not raises and cause in self._causes:
+            return None
+        self._causes.add(cause)
+        self.incidents.append(incident)
+        return incident
+
+
+def _concerned(harm: Harm, finding: Finding) -> list[Watch]:
+    """The watch whose model gave birth to the value comes first, then those that it harms."""
+    others = harm.recording.upcoming_steps() if harm.recording else {}
+    holders = [
+        watch
+        for watch in {**harm.steps, **others}
+        if any(module is finding.site.module for _, module in watch.named_modules())
+        or any(tensor is finding.state for tensor in watch.state())
+    ]
+    harm.steps = {**harm.steps, **{w: others[w] for w in holders if w not in harm.steps}}
+    return list(dict.fromkeys([*holders, *harm.steps]))
+
+
+def _uninstall(watch: Watch) -> None:
+    responder: Any = watch.listener
+    calls.leave(watch)
+    watch.close()
+    responder.undo.close()
+
+
+def install(
+    model: nn.Module,
+    optimizer: Optimizer | Sequence[Optimizer] | None = None,
+    *,
+    on_incident: Literal["raise", "warn"] = "raise",
+    every: int = 100,
+    directory: str | os.PathLike[str] | None = "nancheck-reports",
+    scaler: GradScaler | None = None,
+    start_step: int = 0,
+    outside: bool = True,
+    replay_bytes: int = 2**28,
+) -> Monitor:
+    """Watch a model, and report where a NaN or inf that harms it was born.
+
+    A second `install` on the same model replaces the first.
+
+    Args:
+        model: The model, or a torch.compile or DistributedDataParallel wrapper around it.
+        optimizer: The optimizer, or a list of them. By default, any that holds one of the model's
+            parameters.
+        on_incident: "raise" raises NonFiniteError before the update, with the buffers restored.
+            "warn" logs each cause once and changes nothing.
+        every: Steps between sweeps, which read every module, parameter and optimizer state.
+        directory: Where reports are saved. It is created for the first one; None saves nothing.
+        scaler: The loss scaler. Needed only with `outside=False`.
+        start_step: The number of the first step, for a resumed run.
+        outside: False changes nothing process-wide. It needs `optimizer`, and sees code outside
+            the model only through the gradients that come back.
+        replay_bytes: How much of a step's inputs to keep. A step with more is not replayed.
+    """
+    _arguments.instance("model", model, nn.Module, "a torch.nn.Module")
+    _arguments.one_of("on_incident", on_incident, _POLICIES)
+    _arguments.instance(
+        "scaler", scaler, GradScaler, "a torch.amp.GradScaler or None", optional=True
+    )
+    _arguments.instance("outside", outside, bool, "True or False")
+    settings = Settings(
+        every=_arguments.integer("every", every, 1),
+        start_step=_arguments.integer("start_step", start_step, 0),
+        replay_bytes=_arguments.integer("replay_bytes", replay_bytes, 0),
+        outside=outside,
+        optimizers=_arguments.optimizers(optimizer, outside),
+    )
+    responder = _Responder(on_incident == "raise", _arguments.directory(directory))
+
+    model = inventory.unwrap(model)
+    for watch in active_watches():
+        if watch.model is model:
+            _uninstall(watch)
+    monitor = Monitor(model, settings, responder)
+    if outside:
+        patches.acquire()
+        # Runs once: at `close`, or when the model is dropped without one.
+        responder.undo.callback(weakref.finalize(model, patches.release))
+    else:
+        patches.patch_instances(responder.undo, settings.optimizers, scaler)
+    return monitor

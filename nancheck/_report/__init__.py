@@ -1,0 +1,1 @@
+"""Puts findings into words, and the words where the user will see them."""

@@ -1,0 +1,218 @@
+"""Builds the incident and its report: a headline, a place, facts as notes, and advice as help."""
+
+import linecache
+import math
+import os
+from collections.abc import Iterator
+
+import torch
+from torch import nn
+
+from nancheck._diagnosis.finding import Fault, Finding, Sighting
+from nancheck._diagnosis.origin import Origin, Place, Source
+from nancheck._incident import Incident
+from nancheck._ops.record import from_row
+from nancheck._report import wording as say
+from nancheck._report.advice import advice_for
+from nancheck._report.names import Names
+from nancheck._watch.harm import Harm, Sign
+from nancheck._watch.records import Role
+from nancheck._watch.watch import Watch
+
+_MAX_SOURCE = 160
+_LIMITED = (Fault.OVERFLOW, Fault.GRADIENT_OVERFLOW, Fault.SMALL_DIVISOR)
+
+
+def build_incident(harm: Harm, finding: Finding, watch: Watch, restores: bool) -> Incident:
+    names = Names(watch)
+    module = finding.site.module
+    in_optimizer = finding.phase == "optimizer" or (finding.damage and finding.damage[0].state)
+    if finding.state is not None and not in_optimizer:
+        module = names.owner(finding.state)
+    step = harm.steps[watch]
+    if finding.first_skip is not None:
+        step -= next(iter(harm.steps.values())) - finding.first_skip
+    tensor = names.tensor(finding.state) or finding.input_name
+    rank = _rank()
+
+    notes = [*_facts(finding, names, watch), *finding.notes, *_reach(harm, step, watch, restores)]
+    advice = advice_for(finding)
+    lines = [
+        f"error: {_headline(finding, names, module, tensor, step, rank)}",
+        *_source(finding),
+        *(f"   = note: {note}" for note in notes),
+        *_records(finding.evidence, names),
+        *([f"   = help: {advice}"] if advice else []),
+    ]
+    return Incident(
+        step=step,
+        phase=finding.phase,
+        module=names.module(module),
+        tensor=tensor,
+        op=finding.op,
+        filename=finding.site.filename,
+        lineno=finding.site.lineno,
+        rank=rank or 0,
+        _report="\n".join(map(say.as_text, lines)),
+    )
+
+
+def _rank() -> int | None:
+    distributed = torch.distributed
+    return (
+        distributed.get_rank()
+        if distributed.is_available() and distributed.is_initialized()
+        else None
+    )
+
+
+def _headline(
+    finding: Finding,
+    names: Names,
+    module: nn.Module | None,
+    tensor: str | None,
+    step: int,
+    rank: int | None,
+) -> str:
+    what, origin = finding.fault.value, finding.origin
+    if finding.fault in (Fault.OVERFLOW, Fault.GRADIENT_OVERFLOW) and origin is not None:
+        what = f"{say.type_name(origin.values.dtype)} {what}"
+    if tensor is not None:
+        what += f" {'for' if finding.damage and finding.damage[0].state else 'in'} `{tensor}`"
+    elif module is not None:
+        details = [type(module).__name__] if names.module(module) is not None else []
+        if origin is not None and origin.place.call_number > 1:
+            details.append(say.call_number(origin.place.call_number))
+        what += f" in {names.phrase(module)}" + (f" ({', '.join(details)})" if details else "")
+    elif finding.op is not None:
+        what += f" in `{finding.op}`"
+    parts = [what, finding.phase or "phase unknown", f"step {step}"]
+    if finding.micro_batch is not None:
+        parts.append("micro-batch {} of {}".format(*finding.micro_batch))
+    return ", ".join(parts if rank is None else [*parts, f"rank {rank}"])
+
+
+def _source(finding: Finding) -> Iterator[str]:
+    filename, lineno = finding.site.filename, finding.site.lineno
+    if filename is None or lineno is None:
+        return
+    try:
+        shown = filename.removeprefix(os.getcwd().rstrip(os.sep) + os.sep)
+    except OSError:
+        shown = filename
+    yield f"  --> {shown}:{lineno}"
+    if line := linecache.getline(filename, lineno).strip():
+        yield f"   |     {line[:_MAX_SOURCE]}{'...' if len(line) > _MAX_SOURCE else ''}"
+
+
+def _took(place: Place) -> str:
+    spans = [say.span(operand.stats) for operand in place.inputs]
+    return f"took {say.listing([f'[{span}]' for span in spans])}, and " if spans else ""
+
+
+def _facts(finding: Finding, names: Names, watch: Watch) -> Iterator[str]:
+    origin = finding.origin
+    if finding.damage:
+        yield from _damage(finding, names, watch)
+    elif origin is not None and origin.source in (Source.BORN, Source.WRITTEN):
+        yield from _birth(origin, finding.fault, names)
+    elif origin is not None and finding.phase == "input":
+        stats = origin.values.stats
+        what = f"`{finding.input_name}`" if finding.input_name else "a tensor that this line uses"
+        yield f"{what} came into the step with {say.nonfinite(stats)}"
+    if samples := finding.samples:
+        noun, verb = ("sample", "is") if len(samples) == 1 else ("samples", "are")
+        yield f"{noun} {say.listing(samples)} of the batch {verb} affected"
+
+
+def _birth(origin: Origin, fault: Fault, names: Names) -> Iterator[str]:
+    place, inner = origin.place, origin.derivative
+    result = say.nonfinite(origin.values.stats)
+    if fault in _LIMITED:
+        top = torch.finfo(origin.values.dtype).max
+        result += f"; {say.type_name(origin.values.dtype)} ends at {say.number(top)}"
+        result += f" = exp({math.log(top):.2f})" if (inner or place).op == "exp" else ""
+    if origin.source is Source.WRITTEN:
+        yield f"`{place.op}` wrote it as a constant"
+    elif inner is None:
+        yield f"`{place.op}` {_took(place)}returned {result}"
+    else:
+        if place.output is not None:
+            returned = say.span(place.output.stats)
+            yield f"in forward, `{place.op}` {_took(place)}returned [{returned}]"
+        where = f" at {_short(inner)}" if place.custom and inner.site != place.site else ""
+        yield f"in its derivative, `{inner.op}`{where} {_took(inner)}returned {result}"
+    if (mask := origin.from_mask) is None:
+        return
+    if mask.source is Source.WRITTEN:
+        yield f"the inf was written on purpose, by `{mask.place.op}` at {_short(mask.place)}"
+    else:
+        holder = names.tensor(mask.state)
+        yield f"the inf is a mask's, from {f'`{holder}`' if holder else 'before the step'}"
+
+
+def _short(place: Place) -> str:
+    return f"{os.path.basename(place.site.filename or '?')}:{place.site.lineno}"
+
+
+def _damage(finding: Finding, names: Names, watch: Watch) -> Iterator[str]:
+    tensor, state, stats = finding.damage[0]
+    name = f"`{names.tensor(tensor)}`" if names.tensor(tensor) else "a parameter outside the model"
+    holder = f"the optimizer's `{state}` for {name}" if state else name
+    if finding.fault is Fault.NEGATIVE_VARIANCE:
+        yield f"{holder} goes down to {say.number(stats.min)}, and `{finding.op}` takes its root"
+        return
+    when = (
+        "after this step's update, and did not before"
+        if finding.phase == "optimizer"
+        else "before this step's update"
+    )
+    others = (
+        f"; {say.count(len(finding.damage) - 1, 'other tensor')} too" if finding.damage[1:] else ""
+    )
+    yield f"{holder} held {say.nonfinite(stats)} {when}{others}"
+    if finding.phase == "state":
+        clean = watch.last_clean_sweep
+        yield (
+            "no sweep has found the state clean"
+            if clean is None
+            else f"the last clean sweep was at step {clean}"
+        )
+
+
+def _reach(harm: Harm, step: int, watch: Watch, restores: bool) -> Iterator[str]:
+    if harm.sign is Sign.SKIP:
+        yield (
+            f"the loss scaler has been skipping steps; at step {harm.steps[watch]} its scale is "
+            f"{say.number(harm.scale or 0)}, and no scale down to 2^-14 helps"
+        )
+        return
+    if harm.sign is Sign.UPDATE:
+        yield f"the gradients were finite, and went up to {say.number(harm.largest_gradient or 0)}"
+    if harm.sign in (Sign.UPDATE, Sign.STATE):
+        return
+    reached = []
+    if harm.slot is not None and harm.recording is not None:
+        stats = from_row(harm.recording.log.table.read()[harm.slot].tolist())
+        what = "the loss" if harm.sign is Sign.LOSS else "the output of a call without gradients"
+        reached.append(f"{what} ({say.nonfinite(stats)})")
+    if harm.parameters:
+        reached.append(f"{len(harm.parameters)} of {say.count(len(harm.checked), 'gradient')}")
+    if harm.buffers:
+        reached.append(say.count(len(harm.buffers), "buffer") + (" (restored)" if restores else ""))
+    untouched = "; no weight was changed" if restores and harm.sign is not Sign.OUTPUT else ""
+    yield f"it reached {say.listing(reached)}{untouched}"
+
+
+def _records(sightings: list[Sighting], names: Names) -> Iterator[str]:
+    labels = [
+        f"check `{subject}`"
+        if isinstance(subject, str)
+        else f"{role.value} of {names.phrase(subject)}"
+        for role, subject, _ in sightings
+    ]
+    if sightings and (len(sightings) > 1 or sightings[0].role is Role.CHECK):
+        yield "   = note: records taken during the step:"
+        width = max(map(len, labels))
+        for label, sighting in zip(labels, sightings, strict=True):
+            yield f"             {label:{width}}  {say.span(sighting.stats)}"

@@ -1,0 +1,160 @@
+"""A model's buffers: copied before each step, and checked after it."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from operator import is_
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from nancheck import _torch
+from nancheck._ops.pieces import is_plain
+from nancheck._ops.record import NAN, NONFINITE, Records
+from nancheck._ops.table import Table, read_records
+
+# Larger buffers are mostly constant tables. They are copied once a sweep has seen them change.
+_SMALL_BYTES = 2**20
+_FOREACH_TYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.int64)
+
+
+class Buffer(NamedTuple):
+    name: str
+    owner: dict[str, Tensor | None]
+    key: str
+    tensor: Tensor
+
+
+class Snapshot:
+    def __init__(self, buffers: list[Buffer], copies: list[Tensor]) -> None:
+        self.buffers, self.copies = buffers, copies
+
+    def copy_of(self, name: str) -> Tensor | None:
+        pairs = zip(self.buffers, self.copies, strict=True)
+        return next((copy for buffer, copy in pairs if buffer.name == name), None)
+
+    def restore(self) -> None:
+        for buffer, copy in zip(self.buffers, self.copies, strict=True):
+            tensor = buffer.tensor
+            # Through .data, so that a graph which saved the buffer stays usable.
+            with torch.inference_mode(tensor.is_inference()):
+                if (tensor.shape, tensor.dtype) == (copy.shape, copy.dtype):
+                    tensor.data.copy_(copy)
+                else:
+                    tensor.data = copy.clone()
+            buffer.owner[buffer.key] = tensor
+
+
+class Spoiled(NamedTuple):
+    by_this_step: list[Buffer]
+    before_it: list[Buffer]
+
+
+class Buffers:
+    def __init__(self) -> None:
+        self._owners: list[tuple[str, dict[str, Tensor | None]]] = []
+        self._tensors: list[Tensor | None] = []
+        self._copied: list[Buffer] = []  # ordered as _groups
+        self._groups: list[list[Tensor]] = []
+        self._checked: list[Buffer] = []
+        self._large: list[Buffer] = []
+        self._changing: set[str] = set()
+        self._large_records: dict[str, list[float]] = {}
+        self._known: dict[str, tuple[float, float]] | None = None  # non-finite and NaN counts
+        self.ids: set[int] = set()
+
+    def refresh(self, modules: Iterable[tuple[str, nn.Module]]) -> None:
+        owners = ((f"{name}." if name else "", _torch.buffers_of(m)) for name, m in modules)
+        self._owners = [(prefix, owner) for prefix, owner in owners if len(owner)]
+        self._plan()
+        new = [buffer for buffer in self._large if buffer.name not in self._large_records]
+        for buffer, record in zip(new, read_records([b.tensor for b in new]), strict=True):
+            self._large_records[buffer.name] = record.tolist()
+
+    def all(self) -> list[Buffer]:
+        return [
+            Buffer(prefix + key, owner, key, tensor)
+            for prefix, owner in self._owners
+            for key, tensor in owner.items()
+            if tensor is not None
+        ]
+
+    def snapshot(self) -> Snapshot:
+        self._follow_replacements()
+        copies: list[Tensor] = []
+        if self._groups:
+            with torch.no_grad():
+                for group in self._groups:
+                    fused = group[0].dtype in _FOREACH_TYPES  # one launch for the whole group
+                    copies += _torch.foreach_mul(group, 1) if fused else map(torch.clone, group)
+        return Snapshot(self._copied, copies)
+
+    def write(self, table: Table, sweep: bool) -> tuple[list[Buffer], slice]:
+        self._follow_replacements()
+        buffers = self._checked + self._large if sweep else self._checked
+        coarse = not (sweep or self._known)
+        return buffers, table.write_many([buffer.tensor for buffer in buffers], coarse=coarse)
+
+    def judge(self, buffers: list[Buffer], records: Records, before: Snapshot | None) -> Spoiled:
+        """Masks and observers hold inf on purpose, so only a change for the worse counts."""
+        known, self._known = self._known, {}
+        spoiled = Spoiled([], [])
+        large_before = self._note_large(buffers, records)
+        for index in records[:, NONFINITE].nonzero()[0]:
+            buffer, counts = buffers[index], _counts(records[index])
+            if known is None or counts != known.get(buffer.name):
+                counts = _counts(read_records([buffer.tensor])[0])
+                copy = before.copy_of(buffer.name) if before else None
+                start = large_before.get(buffer.name, counts)
+                if copy is not None:
+                    start = _counts(read_records([copy])[0])
+                if counts[0] > start[0] or counts[1] > start[1]:
+                    spoiled.by_this_step.append(buffer)
+                elif known is not None and counts[1] > known.get(buffer.name, (0, 0))[1]:
+                    spoiled.before_it.append(buffer)
+            self._known[buffer.name] = counts
+        return spoiled
+
+    def _note_large(
+        self, buffers: list[Buffer], records: Records
+    ) -> dict[str, tuple[float, float]]:
+        """Return the earlier counts of the large buffers that this sweep saw change."""
+        changed = {}
+        for index in range(len(self._checked), len(buffers)):
+            name, record = buffers[index].name, records[index].tolist()
+            earlier = self._large_records.setdefault(name, record)
+            if earlier != record:
+                changed[name] = earlier[NONFINITE], earlier[NAN]
+        if changed:
+            self._changing.update(changed)
+            self._plan()
+        return changed
+
+    def _current(self) -> list[Tensor | None]:
+        return [tensor for _, owner in self._owners for tensor in owner.values()]
+
+    def _follow_replacements(self) -> None:
+        current = self._current()
+        if len(current) != len(self._tensors) or not all(map(is_, current, self._tensors)):
+            self._plan()
+
+    def _plan(self) -> None:
+        self._tensors = self._current()
+        self.ids = set(map(id, self._tensors))
+        alike: dict[tuple[torch.device, torch.dtype], list[Buffer]] = defaultdict(list)
+        self._checked, self._large = [], []
+        for buffer in self.all():
+            tensor = buffer.tensor
+            if not is_plain(tensor):
+                continue
+            copied = tensor.nbytes < _SMALL_BYTES or buffer.name in self._changing
+            if copied:
+                alike[tensor.device, tensor.dtype].append(buffer)
+            if tensor.is_floating_point() or tensor.is_complex():
+                (self._checked if copied else self._large).append(buffer)
+        self._copied = [buffer for group in alike.values() for buffer in group]
+        self._groups = [[buffer.tensor for buffer in group] for group in alike.values()]
+
+
+def _counts(record: Records) -> tuple[float, float]:
+    return float(record[NONFINITE]), float(record[NAN])

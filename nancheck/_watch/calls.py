@@ -1,0 +1,191 @@
+"""The beginning and the end of an outermost call of a watched module."""
+
+from collections import deque
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from nancheck import _torch
+from nancheck._faults import contained
+from nancheck._watch import backward, judging
+from nancheck._watch.harm import Sign
+from nancheck._watch.noting import hide_mode, open_recording, show_mode
+from nancheck._watch.probes import Probe, Run, Runner
+from nancheck._watch.recording import Recording, Stage, Suspect, is_scalar
+from nancheck._watch.records import Visit
+from nancheck._watch.sites import locate
+from nancheck._watch.tape import Call
+from nancheck._watch.threads import thread
+from nancheck._watch.watch import Watch
+
+# Calls without gradients whose records are still on their way from a device.
+_waiting: deque[Recording] = deque()
+_MAX_WAITING = 64
+
+
+class _Begun(NamedTuple):
+    recording: Recording
+    runner: Runner
+    visit: Visit
+
+
+@_torch.compiled_through
+def run_outermost(
+    probe: Probe, module: nn.Module, run: Run, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    if thread.busy or _stands_aside():
+        return run(*args, **kwargs)
+    hide_mode()
+    begun = None
+    try:
+        begun = _begin(probe, module, args, kwargs)
+        thread.runner, thread.busy = begun and begun.runner, begun is None
+        try:
+            output = run(*args, **kwargs)
+        finally:
+            thread.runner, thread.busy = None, False
+        if begun is not None:
+            _end(begun, output)
+        return output
+    except BaseException:
+        if begun is not None and not begun.recording.calls:
+            _discard(begun.recording)
+        raise
+    finally:
+        show_mode()
+
+
+@_torch.never_compiled
+def _stands_aside() -> bool:
+    return _torch.in_backward() or _torch.is_tracing()
+
+
+@contained("beginning a call")
+def _discard(recording: Recording) -> None:
+    recording.close()
+
+
+@contained("beginning a call")
+def _begin(probe: Probe, module: nn.Module, args: Any, kwargs: Any) -> _Begun:
+    training = torch.is_grad_enabled()
+    if training and thread.update is not None and not thread.update.in_closure:
+        thread.update = None  # its optimizer raised, so it never reported its end
+    judge_waiting_calls(wait=False)
+    recording = _recording_for(probe, training)
+    for watch in probe.watches:
+        if watch not in recording.snapshots:
+            watch.begin_step(training)
+        recording.join(watch, copy_buffers=training or module.training)
+
+    deep = any(watch.sweeping for watch in probe.watches)
+    links = training and (deep or any(watch.links_inside for watch in probe.watches))
+    call = Call(module, locate(), deep, links and recording.outside)
+    call.after_backward = recording.stage is Stage.GRADIENTS
+    call.random = recording.random_state()
+    recording.tape.freeze(call, args, kwargs)
+    recording.tape.append(call)
+    runner = Runner(call, recording.log, partial(recording.tape.bind, call))
+    return _Begun(recording, runner, runner.begin(probe, module, args, kwargs))
+
+
+def _recording_for(probe: Probe, training: bool) -> Recording:
+    recording = open_recording()
+    if recording is not None and recording.calls:
+        _retire_if_over(recording)
+        recording = open_recording()
+    if recording is not None:
+        tape = recording.tape
+        has_room = not recording.is_full(0.5) and tape.bytes <= tape.byte_limit / 2
+        if training or (recording.stage is Stage.FORWARD and has_room):
+            return recording
+    recording = Recording(probe.watches[-1])
+    if thread.early_log is not None:
+        recording.log, thread.early_log = thread.early_log, None
+    if training:
+        thread.recording = recording
+    return recording
+
+
+def _retire_if_over(recording: Recording) -> None:
+    """Steps that never reach an optimizer must still be judged, and must not pile up."""
+    abandoned = recording.pass_abandoned_calls()
+    given_up = not recording.calls or (recording.discarded and not recording.awaits_backward())
+    if given_up or recording.is_full():
+        judging.judge_and_close(recording)
+    elif abandoned:
+        if any(suspect.looked_at_after for suspect in recording.suspects):
+            judging.judge_suspects(recording)
+        recording.forget_abandoned_calls()
+
+
+@contained("ending a call")
+def _end(begun: _Begun, output: Any) -> None:
+    recording, runner, visit = begun
+    if recording.stage is Stage.CLOSED:
+        return  # the call made its own update
+    call, outputs = runner.call, runner.end(visit, output)
+    tape = recording.tape
+    if call.hooks or call.got_gradient:
+        recording.calls.append(call)
+        recording.stage = Stage.FORWARD
+        for watch in recording.snapshots:
+            watch.recording = recording
+        if recording.outside:
+            scalars = [(t, slot) for t, slot in outputs if is_scalar(t) and t.requires_grad]
+            recording.suspects += [
+                Suspect(Sign.LOSS, s, tape.value_of(t), call) for t, s in scalars
+            ]
+        else:
+            backward.follow_returning_gradients(recording, call, outputs)
+        return
+
+    recording.suspects += [Suspect(Sign.OUTPUT, slot, tape.value_of(t)) for t, slot in outputs]
+    if recording.calls:
+        if recording.log.table.is_on_host():
+            judging.judge_suspects(recording, only=Sign.OUTPUT)
+        return
+    if thread.recording is recording:
+        thread.recording = None
+    judging.write_buffers(recording)
+    _waiting.append(recording)
+    judge_waiting_calls(wait=False)
+
+
+def judge_waiting_calls(*, wait: bool) -> None:
+    """A call without gradients never waits for its device; a later one picks up the result."""
+    while _waiting:
+        try:
+            recording = _waiting.popleft()
+        except IndexError:
+            return  # another thread was quicker
+        crowded = len(_waiting) >= _MAX_WAITING
+        if not (wait or crowded or recording.log.table.ready()):
+            _waiting.appendleft(recording)
+            return
+        judging.judge_and_close(recording)
+
+
+@contained("checking one last time")
+def last_check(watch: Watch) -> None:
+    hide_mode()
+    judge_waiting_calls(wait=True)
+    recording = watch.recording
+    if recording is not None and set(recording.upcoming_steps()) == {watch}:
+        judging.judge_and_close(recording)
+    elif recording is not None:
+        judging.judge_suspects(recording)  # other models go on with it
+    if watch.model is not None:
+        watch.settle()
+        judging.sweep_state(None, {watch: watch.counter.next})
+
+
+def leave(watch: Watch) -> None:
+    """Take a watch out of the step that is under way."""
+    hide_mode()
+    recording = watch.recording
+    if recording is not None and set(recording.upcoming_steps()) <= {watch}:
+        recording.close()
+    if thread.runner is None:
+        show_mode()

@@ -1,0 +1,58 @@
+"""Numbers the steps of one model."""
+
+import weakref
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from nancheck._ops.record import Stats
+from nancheck._ops.table import read_stats
+from nancheck._watch.weights import parameters_of
+
+
+class StepCounter:
+    """Optimizers share a step until one of them, or one of their parameters, comes round again."""
+
+    def __init__(self, start: int) -> None:
+        self.next = start
+        self.has_stepped = False
+        self._start = start
+        self._round: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        self._round_parameters: set[int] = set()
+        self._parameter_ids = weakref.WeakKeyDictionary[Optimizer, frozenset[int]]()
+        self._left_gradient: tuple[weakref.ref[Tensor], Stats] | None = None
+
+    def attempt(self, optimizer: Optimizer, fresh_gradients: bool) -> int:
+        """Return the number of the step that this update belongs to."""
+        ids = self._parameter_ids.get(optimizer)
+        if ids is None:
+            ids = self._parameter_ids[optimizer] = frozenset(map(id, parameters_of(optimizer)))
+        again = optimizer in self._round or (
+            fresh_gradients and not self._round_parameters.isdisjoint(ids)
+        )
+        if not self.has_stepped:
+            self.forget_manual_steps()
+            self.has_stepped = again = True
+        if again:
+            self.next += 1
+            self._round.clear()
+            self._round_parameters.clear()
+        self._round.add(optimizer)
+        self._round_parameters |= ids
+        return self.next - 1
+
+    # With no optimizer, a step ends when the gradients that a backward pass left are cleared.
+
+    def note_manual_backward(self, gradient: Tensor) -> None:
+        self._left_gradient = weakref.ref(gradient), read_stats([gradient])[0]
+
+    def notice_manual_step(self) -> None:
+        if self._left_gradient is not None:
+            gradient, stats = self._left_gradient[0](), self._left_gradient[1]
+            if gradient is None or not stats.norm or read_stats([gradient])[0] != stats:
+                self.next += 1
+                self._left_gradient = None
+
+    def forget_manual_steps(self) -> None:
+        """An optimizer turned up, so the backward passes before it were no steps."""
+        self.next, self._left_gradient = self._start, None

@@ -1,0 +1,60 @@
+"""Questions about a model's structure, and about the optimizers in this process."""
+
+import gc
+from collections.abc import Iterator
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from nancheck import _torch
+
+MAX_BLOCKS = 16
+_CONTAINERS = (nn.ModuleList, nn.Sequential)
+
+
+def unwrap(model: nn.Module) -> nn.Module:
+    """The model inside any torch.compile, DistributedDataParallel and DataParallel wrappers."""
+    if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
+        return unwrap(model.module)
+    inner = _torch.unwrap_compiled(model)
+    return model if inner is None else unwrap(inner)
+
+
+def clean_name(name: str) -> str:
+    return ".".join(part for part in name.split(".") if part not in _torch.WRAPPER_NAMES)
+
+
+def _all_blocks(module: nn.Module, seen: set[nn.Module]) -> Iterator[nn.Module]:
+    for child in module.children():
+        if child in seen:
+            continue
+        seen.add(child)
+        if isinstance(module, _CONTAINERS) and not isinstance(child, nn.ModuleList | nn.ModuleDict):
+            yield child
+        else:
+            yield from _all_blocks(child, seen)
+
+
+def choose_blocks(model: nn.Module) -> set[nn.Module]:
+    """Evenly spaced children of the model's outermost ModuleLists and Sequentials."""
+    blocks = list(_all_blocks(model, {model}))
+    count = min(len(blocks), MAX_BLOCKS)
+    return {blocks[(index + 1) * len(blocks) // count - 1] for index in range(count)}
+
+
+def private_generators(modules: list[nn.Module]) -> list[torch.Generator]:
+    values = (value for module in modules for value in vars(module).values())
+    return [value for value in values if type(value) is torch.Generator]
+
+
+def _subclasses(base: type[Optimizer]) -> Iterator[type[Optimizer]]:
+    yield base
+    for subclass in base.__subclasses__():
+        yield from _subclasses(subclass)
+
+
+def existing_optimizers() -> list[Optimizer]:
+    """Instances refer to their class, so the garbage collector can list them in a few ms."""
+    found = (o for o in gc.get_referrers(*_subclasses(Optimizer)) if issubclass(type(o), Optimizer))
+    return [optimizer for optimizer in found if "param_groups" in vars(optimizer)]

@@ -1,0 +1,193 @@
+"""Notes the torch code that runs between a model and its update. It reads no values."""
+
+import enum
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from nancheck import _torch
+from nancheck._faults import contained
+from nancheck._watch.recording import MAX_ENTRIES, Recording, Stage, is_scalar
+from nancheck._watch.sites import locate
+from nancheck._watch.tape import Entry, GradientOf, Kind
+from nancheck._watch.threads import thread
+from nancheck._watch.trees import tensors_in
+
+
+class _Use(enum.Enum):
+    COMPUTES = enum.auto()
+    IGNORED = enum.auto()  # returns no tensor and changes none
+    LOOKS = enum.auto()  # turns a value into Python's terms
+    TESTS = enum.auto()  # computes, and is how loops check a loss before they give up a step
+    WRITES = enum.auto()  # returns no tensor, but changes one
+    MARKS = enum.auto()  # changes a tensor's attributes or hooks
+    GETS_GRADIENT = enum.auto()
+    SETS_GRADIENT = enum.auto()
+
+
+_TENSOR_PROPERTIES = {"T", "mT", "H", "mH", "real", "imag", "data"}
+_USES = {
+    _Use.IGNORED: "size dim ndimension numel nelement stride storage_offset element_size data_ptr "
+    "is_floating_point is_complex is_contiguous is_inference is_neg is_conj untyped_storage "
+    "get_device __len__ __hash__ __bool__ __int__ __index__ __deepcopy__ __reduce_ex__ numpy "
+    "__array__ backward _set_grad_enabled pin_memory share_memory_ record_stream",
+    _Use.LOOKS: "item tolist __float__ __format__ __repr__",
+    _Use.TESTS: "isnan isinf isfinite ne __ne__ detach",
+    _Use.WRITES: "__setitem__",
+    _Use.MARKS: "requires_grad_ retain_grad register_hook register_post_accumulate_grad_hook",
+}
+_USE_BY_NAME = {name: use for use, names in _USES.items() for name in names.split()}
+
+
+@lru_cache(maxsize=4096)
+def _use_of(function: Any) -> _Use:
+    name = getattr(function, "__name__", "")
+    if name in ("__get__", "__set__", "__delete__"):
+        attribute = getattr(function.__self__, "__name__", "")
+        if attribute in ("grad", "_grad") and name != "__delete__":
+            return _Use.GETS_GRADIENT if name == "__get__" else _Use.SETS_GRADIENT
+        if name == "__get__":
+            return _Use.COMPUTES if attribute in _TENSOR_PROPERTIES else _Use.IGNORED
+        return _Use.MARKS
+    if name.startswith("_foreach_") and name.endswith("_"):
+        return _Use.WRITES
+    if str(getattr(function, "__module__", "")).startswith("torch.distributed"):
+        return _Use.IGNORED
+    return _USE_BY_NAME.get(name, _Use.COMPUTES)
+
+
+class _NotingMode(TorchFunctionMode):
+    @_torch.compiled_through
+    def __torch_function__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if torch.compiler.is_dynamo_compiling() or thread.recording is None:
+            return func(*args, **kwargs)
+        noted = _before(func, args, kwargs)
+        result = func(*args, **kwargs)
+        if noted is not None:
+            _after(noted, args, result)
+        return result
+
+
+_mode = _NotingMode()
+
+
+@_torch.never_compiled
+def hide_mode() -> bool:
+    """Return whether the mode was on. It never is while one of its own calls is running."""
+    return _torch.remove_mode(_mode)
+
+
+@_torch.never_compiled
+def show_mode() -> None:
+    """Switch the mode on if there is something for it to note."""
+    recording = open_recording()
+    if recording is not None and recording.outside and recording.calls:
+        _torch.insert_mode(_mode)
+
+
+def open_recording() -> Recording | None:
+    recording = thread.recording
+    if recording is not None and recording.stage is Stage.CLOSED:
+        recording = thread.recording = None  # perhaps by another thread
+    return recording
+
+
+def noting_recording() -> Recording | None:
+    """The recording that code running here and now belongs in."""
+    recording = open_recording()
+    if recording is None or not recording.outside or thread.busy or thread.runner is not None:
+        return None
+    return recording if len(recording.tape.entries) < MAX_ENTRIES else None
+
+
+def _touches_the_step(recording: Recording, args: Any, kwargs: Any) -> bool:
+    tensors = tensors_in((args, kwargs) if kwargs else args)
+    return any(isinstance(t, nn.Parameter) or recording.tape.value_of(t) for t in tensors)
+
+
+@contained("noting code outside the model")
+def _before(function: Any, args: Any, kwargs: Any) -> tuple[Recording, _Use, Entry | None] | None:
+    use = _use_of(function)
+    recording = None if use is _Use.IGNORED else noting_recording()
+    if recording is None:
+        return None
+    if use is _Use.GETS_GRADIENT:
+        return recording, use, None
+    if _torch.in_backward() or _torch.is_tracing():
+        return None
+    subject = args[0] if args and isinstance(args[0], Tensor) else None
+    on_tape = subject is not None and recording.tape.value_of(subject) is not None
+    if use in (_Use.LOOKS, _Use.TESTS) and on_tape and is_scalar(subject) and args[0].requires_grad:
+        recording.note_look(args[0])
+    if use is _Use.LOOKS or (use is _Use.MARKS and not on_tape):
+        return None
+    if recording.stage is Stage.GRADIENTS and not _touches_the_step(recording, args, kwargs):
+        return None
+    return recording, use, recording.new_entry(Kind.OP, function, locate(), args, kwargs)
+
+
+@contained("noting code outside the model")
+def _after(noted: tuple[Recording, _Use, Entry | None], args: Any, result: Any) -> None:
+    recording, use, entry = noted
+    if entry is not None:
+        _finish(recording, entry, result, use in (_Use.WRITES, _Use.MARKS, _Use.SETS_GRADIENT))
+    elif result is not None and recording.tape.value_of(result) is None:
+        # A leaf that is no parameter is a copy in a replay, so it is looked up on the tape.
+        recording.tape.name(result, GradientOf(recording.tape.value_of(args[0]) or args[0]))
+
+
+def _finish(recording: Recording, entry: Entry, result: Any, has_effects: bool) -> None:
+    tensors = tensors_in(result)
+    for index, tensor in enumerate(tensors):
+        recording.tape.bind(entry, index, tensor)
+    if tensors or has_effects:
+        recording.tape.append(entry)
+
+
+@contained("noting code outside the model")
+def _before_whole(
+    kind: Kind, function: Callable[..., Any], args: Any, kwargs: Any
+) -> tuple[Recording, Entry] | None:
+    recording = noting_recording()
+    if recording is None or _torch.in_backward() or _torch.is_tracing():
+        return None
+    return recording, recording.new_entry(kind, function, locate(), args, kwargs)
+
+
+@contained("noting code outside the model")
+def _after_whole(noted: tuple[Recording, Entry], result: Any) -> None:
+    _finish(*noted, result, has_effects=True)
+
+
+@_torch.compiled_through
+def run_as_one_entry(
+    kind: Kind,
+    function: Callable[..., Any],
+    args: Any,
+    kwargs: Any,
+    stand_in: tuple[Callable[..., Any], tuple[Any, ...]] | None = None,
+) -> Any:
+    """Run a function with the mode off. A replay runs `stand_in` in its place, if given."""
+    if thread.recording is None or thread.busy or thread.runner is not None:
+        return function(*args, **kwargs)
+    was_on = hide_mode()
+    try:
+        noted = _before_whole(kind, *((*stand_in, {}) if stand_in else (function, args, kwargs)))
+        thread.busy = True
+        try:
+            result = function(*args, **kwargs)
+        finally:
+            thread.busy = False
+        if noted is not None:
+            _after_whole(noted, result)
+        return result
+    finally:
+        if was_on:
+            show_mode()

@@ -1,0 +1,214 @@
+"""Every change that nancheck makes outside the model. Each is undone when its last user leaves."""
+
+import threading
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import wraps
+from types import MethodType
+from typing import Any
+
+import torch
+from torch import nn
+from torch.amp import GradScaler
+from torch.compiler import is_dynamo_compiling
+from torch.nn.utils import clip_grad
+from torch.optim import Optimizer
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+
+from nancheck import _torch
+from nancheck._faults import contained
+from nancheck._watch import backward, updates
+from nancheck._watch.noting import hide_mode, noting_recording, run_as_one_entry, show_mode
+from nancheck._watch.probes import probe_of
+from nancheck._watch.tape import Kind
+from nancheck._watch.threads import thread
+from nancheck._watch.weights import parameters_of
+
+Around = Callable[..., Any]  # takes the original, then the original's arguments
+
+
+def _wrapper(original: Callable[..., Any], around: Around) -> Callable[..., Any]:
+    @_torch.compiled_through
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling():
+            return original(*args, **kwargs)
+        return around(original, *args, **kwargs)
+
+    return wraps(original)(wrapper)
+
+
+def _replace(undo: ExitStack, owner: Any, name: str, replacement: Any) -> None:
+    missing = object()
+    original = vars(owner).get(name, missing)
+    setattr(owner, name, replacement)
+
+    def restore() -> None:
+        if vars(owner).get(name) is not replacement:
+            return  # somebody wrapped it in turn; with no watch left, ours does nothing
+        if original is missing:
+            delattr(owner, name)
+        else:
+            setattr(owner, name, original)
+
+    undo.callback(restore)
+
+
+def _wrap(undo: ExitStack, owner: Any, name: str, around: Around) -> None:
+    _replace(undo, owner, name, _wrapper(getattr(owner, name), around))
+
+
+@_torch.compiled_through
+def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
+    return None if is_dynamo_compiling() else updates.before_optimizer_step(optimizer, args, kwargs)
+
+
+@_torch.compiled_through
+def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+    if not is_dynamo_compiling():
+        updates.after_optimizer_step(optimizer, args, kwargs)
+
+
+@_torch.compiled_through
+def _clip(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return run_as_one_entry(Kind.CLIP, original, args, kwargs)
+
+
+@_torch.compiled_through
+def _unscale(original: Callable[..., Any], scaler: GradScaler, optimizer: Any) -> Any:
+    scale = _torch.scale_of(scaler)
+    if scale is None or thread.update is not None:
+        return original(scaler, optimizer)
+    stand_in = _divide_gradients, (optimizer, scale)
+    return run_as_one_entry(Kind.CLIP, original, (scaler, optimizer), {}, stand_in)
+
+
+def _divide_gradients(optimizer: Optimizer, scale: torch.Tensor) -> None:
+    for parameter in parameters_of(optimizer):
+        if parameter.grad is not None:
+            parameter.grad.mul_(scale.double().reciprocal().float().to(parameter.device))
+
+
+@_torch.compiled_through
+def _zero_grad(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    _note_discarded_gradients(args[0])
+    return run_as_one_entry(Kind.CLEAR, original, args, kwargs)
+
+
+@contained("noting cleared gradients")
+def _note_discarded_gradients(owner: Optimizer | nn.Module) -> None:
+    recording = noting_recording()
+    if recording is None or not recording.backwards:
+        return
+    # Clearing all of a model's gradients gives the step up. Clearing some of them may not.
+    recording.discarded |= all(
+        watch.model is owner or watch.known_optimizers() == [owner] for watch in recording.snapshots
+    )
+
+
+@_torch.compiled_through
+def _unseen_by_the_mode(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """These modules leave their fused path under any function mode, which changes results."""
+    was_on = hide_mode()
+    try:
+        if not was_on or _holds_a_probe(args[0]):
+            return original(*args, **kwargs)
+        return run_as_one_entry(Kind.OP, original, args, kwargs)
+    finally:
+        if was_on:
+            show_mode()
+
+
+@_torch.never_compiled
+def _holds_a_probe(module: nn.Module) -> bool:
+    return any(map(probe_of, module.modules()))
+
+
+@_torch.compiled_through
+def _apply_function(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """No mode sees Function.apply, only the operations in its forward."""
+    if thread.recording is None or function.__module__.startswith(_NOT_REPEATABLE):
+        return _torch.function_apply(function, *args, **kwargs)
+    run = MethodType(_torch.function_apply, function)
+    return run_as_one_entry(
+        Kind.OP, run, args, kwargs, (function.apply, args) if not kwargs else None
+    )
+
+
+# Their backward talks to other processes, or may run only once.
+_NOT_REPEATABLE = ("torch.nn.parallel", "torch.distributed", "torch._functorch")
+
+
+def _compile(original: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> None:
+    """Module.compile takes the probe's place, so put the probe back around what it compiled."""
+    probe = probe_of(module)
+    original(module, *args, **kwargs)
+    if probe is not None:
+        probe.compiled = vars(module)[_torch.CALL_OVERRIDE]
+        vars(module)[_torch.CALL_OVERRIDE] = probe
+
+
+def _patch_torch(undo: ExitStack) -> None:
+    undo.callback(register_optimizer_step_pre_hook(_before_step).remove)
+    undo.callback(register_optimizer_step_post_hook(_after_step).remove)
+    _wrap(undo, torch.autograd, "backward", backward.run_backward)
+    _wrap(undo, GradScaler, "scale", backward.run_scale)
+    _wrap(undo, GradScaler, "unscale_", _unscale)
+    _wrap(undo, GradScaler, "step", updates.run_scaler_step)
+    _wrap(undo, Optimizer, "zero_grad", _zero_grad)
+    _wrap(undo, nn.Module, "zero_grad", _zero_grad)
+    _wrap(undo, nn.Module, "compile", _compile)
+    for helper in _torch.CLIP_HELPERS:
+        _wrap(undo, clip_grad, helper, _clip)
+    for module in (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder):
+        _wrap(undo, module, "forward", _unseen_by_the_mode)
+    _replace(undo, _torch.FunctionBase, "apply", classmethod(_apply_function))
+
+
+_lock = threading.RLock()
+_users = 0
+_undo = ExitStack()
+
+
+def acquire() -> None:
+    global _users
+    with _lock:
+        if not _users:
+            _patch_torch(_undo)
+        _users += 1
+
+
+def release() -> None:
+    global _users
+    with _lock:
+        _users -= 1
+        if not _users:
+            _undo.close()
+
+
+class _ScalerMethod:
+    """A wrapped method on one scaler. Copies and pickles of the scaler get the plain one."""
+
+    def __init__(self, scaler: GradScaler, name: str, around: Around) -> None:
+        self._scaler, self._name = scaler, name
+        self._wrapper = _wrapper(getattr(type(scaler), name), around)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._wrapper(self._scaler, *args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return getattr, (self._scaler, self._name)
+
+
+def patch_instances(
+    undo: ExitStack, optimizers: tuple[Optimizer, ...], scaler: GradScaler | None
+) -> None:
+    """For `outside=False`: touch only the objects that the user handed over."""
+    for optimizer in optimizers:
+        undo.callback(optimizer.register_step_pre_hook(_before_step).remove)
+        undo.callback(optimizer.register_step_post_hook(_after_step).remove)
+    if scaler is not None:
+        _replace(undo, scaler, "scale", _ScalerMethod(scaler, "scale", backward.run_scale))
+        _replace(undo, scaler, "step", _ScalerMethod(scaler, "step", updates.run_scaler_step))

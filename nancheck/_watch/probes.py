@@ -1,0 +1,162 @@
+"""A probe stands between a module and its callers.
+
+It is not a forward hook, because a hook is copied and pickled with the model, costs several times
+as much, misses KeyboardInterrupt, and switches off TransformerEncoderLayer's fused path, which
+changes results. It uses the slot that Module.compile does, which has none of these faults.
+"""
+
+import sys
+import weakref
+from collections.abc import Callable, Hashable
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
+
+from nancheck import _torch
+from nancheck._faults import contained
+from nancheck._watch.records import MAX_LABELS, RecordLog, Visit
+from nancheck._watch.tape import Call
+from nancheck._watch.threads import thread
+from nancheck._watch.trees import tensors_in
+
+if TYPE_CHECKING:
+    from nancheck._watch.watch import Watch
+
+Run = Callable[..., Any]
+RunOutermost = Callable[["Probe", nn.Module, Run, tuple[Any, ...], dict[str, Any]], Any]
+
+
+class Probe:
+    __slots__ = ("_module", "_outermost", "compiled", "is_block", "is_stock", "watches")
+
+    def __init__(self, module: nn.Module, outermost: RunOutermost) -> None:
+        # Weak, so that `del model` frees its memory without waiting for the garbage collector.
+        self._module: Callable[[], Any] = weakref.ref(module)
+        self._outermost = outermost
+        self.compiled: Run | None = vars(module).get(_torch.CALL_OVERRIDE)
+        self.is_block = False
+        self.is_stock = type(module).__module__.startswith("torch.nn.")
+        self.watches: list[Watch] = []
+
+    @_torch.compiled_through
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling():
+            return _torch.plain_call(self._module())(*args, **kwargs)
+        # Code that shares a module's __dict__, as DataParallel does, shares its probe. So the
+        # module being called is the one in Module.__call__'s frame, which may not be ours.
+        module = sys._getframe(1).f_locals["self"]
+        run = self.compiled or _torch.plain_call(module)
+        if module is not self._module() or not self.watches:
+            return run(*args, **kwargs)
+        runner = thread.runner
+        if runner is None:
+            return self._outermost(self, module, run, args, kwargs)
+        visit = runner.enter(self, module, args, kwargs)
+        if visit is None:
+            return run(*args, **kwargs)
+        output = run(*args, **kwargs)
+        runner.leave(self, visit, output)
+        return output
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """RNNs and parametrized modules copy their whole __dict__; the copy gets None."""
+        return type(None), ()
+
+    def holds(self, module: nn.Module) -> bool:
+        return self._module() is module
+
+    def detach(self, watch: "Watch") -> None:
+        self.watches.remove(watch)
+        module = self._module()
+        if not self.watches and module is not None and probe_of(module) is self:
+            del vars(module)[_torch.CALL_OVERRIDE]
+            if self.compiled is not None:
+                vars(module)[_torch.CALL_OVERRIDE] = self.compiled
+
+
+def probe_of(module: nn.Module) -> Probe | None:
+    probe = vars(module).get(_torch.CALL_OVERRIDE)
+    return probe if isinstance(probe, Probe) and probe.holds(module) else None
+
+
+def attach(module: nn.Module, watch: "Watch", outermost: RunOutermost) -> Probe:
+    probe = probe_of(module)
+    if probe is None:
+        probe = vars(module)[_torch.CALL_OVERRIDE] = Probe(module, outermost)
+    if watch not in probe.watches:
+        probe.watches.append(watch)
+    return probe
+
+
+class Runner:
+    """Records what the modules do during one outermost call."""
+
+    def __init__(
+        self, call: Call, log: RecordLog, bind: Callable[[Hashable, Tensor], None]
+    ) -> None:
+        self.call, self.log, self._bind = call, log, bind
+        self.visits: dict[nn.Module, int] = {}
+        self._deep = call.deep
+        self._visits_all = call.deep or call.links_inside
+        self._attributes = call.attributes
+
+    @_torch.never_compiled
+    def enter(
+        self, probe: Probe, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Visit | None:
+        """Most calls of most modules end here, with None."""
+        if module not in self._attributes:
+            self._attributes[module] = module.training if probe.is_stock else vars(module).copy()
+        if probe.is_block or self._visits_all:
+            return self._begin_visit(module, args, kwargs, probe.is_block or self._deep)
+        return None
+
+    @contained("recording a module's inputs")
+    def _begin_visit(
+        self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], record: bool
+    ) -> Visit | None:
+        if len(self.log.labels) >= MAX_LABELS or _torch.in_backward():
+            return None
+        number = self.visits[module] = self.visits.get(module, 0) + 1
+        visit = Visit(self.call, module, number)
+        if record:
+            self.log.add_inputs(visit, args, kwargs)
+        return visit
+
+    @contained("recording a module's outputs")
+    def leave(self, probe: Probe, visit: Visit, output: Any) -> None:
+        tensors = tensors_in(output)
+        if probe.is_block or self._deep:
+            for tensor in tensors:
+                self.log.add_output(visit, tensor)
+        if self.call.links_inside:
+            for index, tensor in enumerate(tensors):
+                self._bind((visit, index), tensor)
+            self._bind_attributes(visit)
+
+    def begin(self, probe: Probe, module: nn.Module, args: Any, kwargs: Any) -> Visit:
+        """`enter`, for the outermost module, which is always recorded."""
+        self._attributes[module] = module.training if probe.is_stock else vars(module).copy()
+        self.visits[module] = 1
+        visit = Visit(self.call, module, 1)
+        self.log.add_inputs(visit, args, kwargs)
+        return visit
+
+    def end(self, visit: Visit, output: Any) -> list[tuple[Tensor, int]]:
+        """`leave`, for the outermost module. Returns the recorded outputs and their slots."""
+        if self.call.links_inside:
+            self._bind_attributes(visit)
+        everything = tensors_in(output, objects=True)
+        for index, tensor in enumerate(everything):
+            self._bind(index, tensor)
+        # An object beside the outputs is usually a KV cache, too large to read at every token.
+        tensors = tensors_in(output) or everything
+        slots = [self.log.add_output(visit, tensor, outermost=True) for tensor in tensors]
+        return [(t, slot) for t, slot in zip(tensors, slots, strict=True) if slot is not None]
+
+    def _bind_attributes(self, visit: Visit) -> None:
+        # Auxiliary losses often leave a model as attributes, not as outputs.
+        for name, value in vars(visit.module).items():
+            if isinstance(value, Tensor) and value.grad_fn is not None:
+                self._bind((visit, name), value)

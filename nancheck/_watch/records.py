@@ -1,0 +1,101 @@
+"""A table of records, with a label that says what each one measured."""
+
+import enum
+import weakref
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from nancheck import _torch
+from nancheck._ops.table import Table
+from nancheck._watch.tape import Call
+from nancheck._watch.trees import tensors_in
+
+# A recurrent cell can run a block very often in one step. Later calls go unrecorded.
+MAX_LABELS = 2**17
+
+
+class Role(enum.Enum):
+    INPUT = "input"
+    OUTPUT = "output"
+    GRADIENT = "gradient at the output"
+    CHECK = "check"
+
+
+class Visit(NamedTuple):
+    """One call of one module."""
+
+    call: Call
+    module: nn.Module
+    number: int  # among the recorded visits of this module in `call`, from 1
+
+
+Label = tuple[Role, Visit | str, int]  # the last is the slot
+
+
+class _GradientHook:
+    """Holds nothing alive but itself: users keep graphs around long after the step."""
+
+    __slots__ = ("__weakref__", "_log", "_output", "_visit")
+
+    def __init__(self, log: "RecordLog", visit: int, output: int) -> None:
+        self._log, self._visit, self._output = weakref.ref(log), visit, output
+
+    @_torch.never_compiled
+    def __call__(self, gradients: tuple[Tensor | None, ...]) -> None:
+        log, gradient = self._log(), gradients[self._output]
+        if log is not None and log.open and gradient is not None:
+            log.add_gradient(self._visit, gradient)
+
+
+class RecordLog:
+    def __init__(self) -> None:
+        self.table = Table()
+        self.labels: list[Label] = []
+        self.open = True
+        self.gradients_seen = 0
+        self._hooked: list[Visit] = []
+        self._scanned: dict[int, tuple[weakref.ref[Tensor], int, int]] = {}
+
+    def add(self, role: Role, subject: Visit | str, tensor: Tensor) -> int | None:
+        """Return the slot. One module's output is the next one's input, and is read only once."""
+        if not (tensor.dtype.is_floating_point or tensor.dtype.is_complex):
+            return None
+        version = _torch.version(tensor)
+        known = self._scanned.get(id(tensor))
+        if known is not None and known[0]() is tensor and known[1] == version:
+            slot = known[2]
+        else:
+            slot = self.table.write(tensor)
+            if version is not None and tensor.grad_fn is not None:
+                self._scanned[id(tensor)] = weakref.ref(tensor), version, slot
+        self.labels.append((role, subject, slot))
+        return slot
+
+    def add_inputs(self, visit: Visit, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        for tensor in tensors_in((args, kwargs) if kwargs else args):
+            self.add(Role.INPUT, visit, tensor)
+
+    def add_output(self, visit: Visit, tensor: Tensor, *, outermost: bool = False) -> int | None:
+        """Record a module's output now, and its gradient when that arrives."""
+        node = tensor.grad_fn
+        if node is not None:
+            hook = _GradientHook(self, len(self._hooked), tensor.output_nr)
+            self._hooked.append(visit)
+            node.register_prehook(hook)
+            if outermost:
+                visit.call.hooks.append(weakref.ref(hook))
+        return self.add(Role.OUTPUT, visit, tensor)
+
+    def add_gradient(self, index: int, gradient: Tensor) -> None:
+        visit = self._hooked[index]
+        visit.call.got_gradient = True
+        self.gradients_seen += 1
+        if len(self.labels) < MAX_LABELS:
+            self.labels.append((Role.GRADIENT, visit, self.table.write(gradient)))
+
+    def clear(self) -> None:
+        self.open = False
+        self.labels.clear()
+        self._hooked.clear()
+        self._scanned.clear()

@@ -1,0 +1,56 @@
+"""Where in the user's code something happens."""
+
+import os
+import sys
+import sysconfig
+from functools import lru_cache
+from types import FrameType
+from typing import NamedTuple
+
+import torch
+from torch import nn
+
+from nancheck import _torch
+
+_OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_TORCH = os.path.dirname(torch.__file__) + os.sep
+_CONTEXTLIB = os.path.join(sysconfig.get_path("stdlib"), "contextlib.py")
+
+
+class Site(NamedTuple):
+    filename: str | None = None  # of the innermost frame outside torch and nancheck
+    lineno: int | None = None
+    module: nn.Module | None = None  # the innermost watched module that is running
+
+
+@lru_cache(maxsize=4096)
+def is_users(filename: str) -> bool:
+    generated = filename.startswith(("<frozen", "<eval_with_key>"))
+    return not (filename.startswith((_OURS, _TORCH)) or generated or filename == _CONTEXTLIB)
+
+
+def running_module(frame: FrameType) -> nn.Module | None:
+    """The watched module whose forward or hooks this frame runs.
+
+    Frames, unlike probes, also see a `forward` that is called directly.
+    """
+    code = frame.f_code
+    if code.co_name not in ("forward", "_call_impl") or not code.co_argcount:
+        return None
+    owner = frame.f_locals.get(code.co_varnames[0])
+    watched = isinstance(owner, nn.Module) and hasattr(
+        vars(owner).get(_torch.CALL_OVERRIDE), "watches"
+    )
+    return owner if watched else None
+
+
+def locate(start: FrameType | None = None, *, stop: FrameType | None = None) -> Site:
+    frame: FrameType | None = start or sys._getframe(1)
+    filename = lineno = module = None
+    while frame is not None and frame is not stop and (filename is None or module is None):
+        if filename is None and is_users(frame.f_code.co_filename):
+            filename, lineno = frame.f_code.co_filename, frame.f_lineno
+        if module is None:
+            module = running_module(frame)
+        frame = frame.f_back
+    return Site(filename, lineno, module)

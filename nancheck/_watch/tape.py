@@ -1,0 +1,204 @@
+"""What a step did, noted without reading a value, so that it can be done again after harm.
+
+An entry is a whole call of a watched module, one torch function outside the model, or one backward
+pass. Its arguments are kept with each tensor replaced by a Value that says where to get it from.
+"""
+
+import enum
+import weakref
+from collections.abc import Callable, Container, Hashable
+from typing import Any
+
+from torch import Generator, Tensor, nn
+
+from nancheck import _torch
+from nancheck._ops.pieces import is_plain
+from nancheck._watch.ambient import Modes, RandomState
+from nancheck._watch.sites import Site
+from nancheck._watch.trees import Copier
+
+# Outside code also handles large tensors that are no input, such as a teacher's logits. Those are
+# held, not copied, and a replay does without them if they were written to since.
+_COPY_BYTES = 2**20
+
+
+class Kind(enum.Enum):
+    CALL = enum.auto()  # of a watched module
+    OP = enum.auto()
+    SCALE = enum.auto()  # GradScaler.scale; the scale is the last argument
+    BACKWARD = enum.auto()
+    CLIP = enum.auto()  # torch's clipping, or GradScaler.unscale_
+    CLEAR = enum.auto()  # zero_grad
+
+
+class Value:
+    """A tensor that an entry returned."""
+
+    __slots__ = ("last_use", "source")
+
+    def __init__(self, source: "Entry | None") -> None:
+        self.source = source
+        self.last_use: Entry | None = None
+
+
+class GradientOf(Value):
+    __slots__ = ("parameter",)
+
+    def __init__(self, parameter: Tensor | Value) -> None:
+        super().__init__(None)
+        self.parameter = parameter
+
+
+class State(Value):
+    """A parameter or buffer, which a replay uses as it is."""
+
+    __slots__ = ("tensor",)
+
+    def __init__(self, tensor: Tensor) -> None:
+        super().__init__(None)
+        self.tensor = tensor
+
+
+class Given(Value):
+    """A tensor from outside the tape. `source` is the entry that used it first."""
+
+    __slots__ = ("computed", "is_leaf", "requires_grad", "tensor", "version")
+
+    def __init__(self, source: "Entry", tensor: Tensor, computed: bool) -> None:
+        super().__init__(source)
+        self.requires_grad, self.is_leaf = tensor.requires_grad, tensor.is_leaf
+        self.computed = computed  # during this step, by code that the tape did not see
+        self.tensor: Tensor | None = None  # None if it was over the limit
+        self.version: int | None = None
+
+
+class Entry:
+    __slots__ = (
+        "__weakref__",
+        "after_backward",
+        "arguments",
+        "bytes",
+        "function",
+        "kind",
+        "modes",
+        "random",
+        "results",
+        "site",
+    )
+
+    def __init__(self, kind: Kind, function: Callable[..., Any], site: Site) -> None:
+        self.kind, self.function, self.site = kind, function, site
+        self.modes = Modes.current()
+        self.arguments: tuple[tuple[Any, ...], dict[str, Any]] = ((), {})
+        self.results: dict[Hashable, Value] = {}
+        self.random: RandomState | None = None
+        self.after_backward = False
+        self.bytes = 0
+
+
+class Tape:
+    def __init__(self, byte_limit: int, is_buffer: Callable[[Tensor], bool]) -> None:
+        self.entries: list[Entry] = []
+        self.byte_limit = byte_limit
+        self.bytes = 0
+        self.over_limit = False
+        self.has_gaps = False  # some tensor came from a module's inside, or from unseen code
+        self._is_buffer = is_buffer
+        self._values: dict[int, tuple[weakref.ref[Tensor], Value]] = {}
+        self._first_node = _torch.next_node_number()
+
+    def value_of(self, tensor: Tensor) -> Value | None:
+        known = self._values.get(id(tensor))
+        return known[1] if known is not None and known[0]() is tensor else None
+
+    def name(self, tensor: Tensor, value: Value) -> None:
+        # A weak reference would stop torch from swapping a parameter's contents in Module.to.
+        if not isinstance(tensor, nn.Parameter):
+            self._values[id(tensor)] = weakref.ref(tensor), value
+
+    def bind(self, entry: Entry, key: Hashable, tensor: Tensor) -> None:
+        """Note a result of the entry, under a key by which a replay can find its own."""
+        entry.results[key] = value = Value(entry)
+        self.name(tensor, value)
+
+    def freeze(self, entry: Entry, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """Keep the entry's arguments as they are now; the entry is about to run."""
+
+        def to_value(tensor: Tensor, in_object: bool) -> Value:
+            value = self.value_of(tensor) or self._outside_value(entry, tensor, in_object)
+            value.last_use = entry
+            return value
+
+        copier = Copier(Tensor, to_value)
+        entry.arguments = copier.copy(args), copier.copy(kwargs) if kwargs else {}
+        if type(generator := kwargs.get("generator")) is Generator:
+            entry.arguments[1]["generator"] = generator.clone_state()
+
+    def append(self, entry: Entry) -> None:
+        self.entries.append(entry)
+        self.bytes += entry.bytes
+
+    def drop_before(self, first_kept: Entry) -> None:
+        start = self.entries.index(first_kept)
+        dropped: Container[Entry | None] = set(self.entries[:start])
+        for entry in self.entries[:start]:
+            self.bytes -= entry.bytes
+            _release(entry)
+        del self.entries[:start]
+        self._values = {
+            key: (tensor, value)
+            for key, (tensor, value) in self._values.items()
+            if tensor() is not None and value.source not in dropped
+        }
+
+    def clear(self) -> None:
+        for entry in self.entries:
+            _release(entry)
+        self.entries.clear()
+        self._values.clear()
+
+    def _outside_value(self, entry: Entry, tensor: Tensor, in_object: bool) -> Value:
+        if isinstance(tensor, nn.Parameter) or self._is_buffer(tensor):
+            return State(tensor)
+        node = tensor.grad_fn
+        computed = node is not None and _torch.node_number(node) >= self._first_node
+        self.has_gaps |= computed
+        value = Given(entry, tensor, computed)
+        plain = is_plain(tensor)
+        size = tensor.nbytes if plain else 0
+        if self.bytes + entry.bytes + size > self.byte_limit:
+            self.over_limit = True
+            return value
+        entry.bytes += size
+        value.tensor = tensor.detach()
+        if plain and not in_object and (entry.kind is Kind.CALL or size <= _COPY_BYTES):
+            value.tensor = value.tensor.clone()
+        else:
+            value.version = _torch.version(tensor)
+        if tensor.requires_grad:
+            self.name(tensor, value)  # torch.autograd.grad will ask for this very tensor
+        return value
+
+
+def _release(entry: Entry) -> None:
+    """Entries and values refer to each other; copies must not wait for the garbage collector."""
+    entry.arguments, entry.results, entry.random = ((), {}), {}, None
+    if isinstance(entry, Call):
+        entry.attributes = {}
+
+
+class Call(Entry):
+    """An outermost call of a watched module."""
+
+    __slots__ = ("attributes", "deep", "got_gradient", "hooks", "links_inside")
+
+    def __init__(self, function: Callable[..., Any], site: Site, deep: bool, links: bool) -> None:
+        super().__init__(Kind.CALL, function, site)
+        self.deep = deep  # every module inside is recorded, not only the blocks
+        self.links_inside = links  # what inner modules return or store counts as a result too
+        self.attributes: dict[nn.Module, dict[str, Any] | bool] = {}
+        self.hooks: list[weakref.ref[Any]] = []  # the autograd graph keeps these alive
+        self.got_gradient = False
+
+    def awaits_backward(self) -> bool:
+        return not self.got_gradient and any(hook() is not None for hook in self.hooks)

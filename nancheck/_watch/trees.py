@@ -1,0 +1,208 @@
+"""Finds and replaces the tensors in whatever modules take and return."""
+
+import copy
+import dataclasses
+import enum
+import logging
+import random
+import types
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+# An argument may be a trainer that reaches everything. Beyond these limits, objects are shared.
+_MAX_DEPTH = 8
+_MAX_OBJECTS = 1000
+_MAX_ARRAY_BYTES = 2**20
+
+_SHARED = (
+    torch.nn.Module,
+    torch.optim.Optimizer,
+    torch.Size,
+    type,
+    enum.Enum,
+    logging.Logger,
+    types.ModuleType,
+)
+
+
+# Written in C, hold no tensors worth finding, and change when they are used.
+_DUPLICATED = (deque, set, random.Random, np.random.Generator, np.random.RandomState)
+
+
+class _Shape(enum.Enum):
+    ATOM = enum.auto()
+    SEQUENCE = enum.auto()
+    DICT = enum.auto()
+    DATACLASS = enum.auto()
+    OBJECT = enum.auto()
+
+
+def _classify(kind: type) -> _Shape:
+    if issubclass(kind, _SHARED):
+        return _Shape.ATOM
+    if issubclass(kind, list | tuple):
+        return _Shape.SEQUENCE
+    if issubclass(kind, dict):
+        return _Shape.DICT
+    if hasattr(kind, "__del__"):
+        return _Shape.ATOM  # a copy would release what the original still needs
+    try:
+        blank = _blank(kind)
+    except TypeError:
+        return _Shape.ATOM  # written in C: its state is not in its attributes
+    if dataclasses.is_dataclass(kind):
+        return _Shape.DATACLASS
+    return _Shape.OBJECT if _has_dict(blank) or _slots_of(kind) else _Shape.ATOM
+
+
+def _blank(kind: type) -> Any:
+    """An instance, made without running any of the user's code."""
+    namespace: Any = types.SimpleNamespace
+    return namespace.__new__(kind) if issubclass(kind, namespace) else object.__new__(kind)
+
+
+def _has_dict(value: object) -> bool:
+    return type(value).__dictoffset__ != 0
+
+
+def _find_slots(kind: type) -> tuple[types.MemberDescriptorType, ...]:
+    members = (m for base in kind.__mro__ if "__slots__" in vars(base) for m in vars(base).values())
+    return tuple(member for member in members if isinstance(member, types.MemberDescriptorType))
+
+
+_shape_of: Callable[[type], _Shape] = lru_cache(1024)(_classify)
+_slots_of: Callable[[type], tuple[types.MemberDescriptorType, ...]] = lru_cache(1024)(_find_slots)
+
+
+def _attributes(value: object) -> list[tuple[str, Any]]:
+    found = list(object.__getattribute__(value, "__dict__").items()) if _has_dict(value) else []
+    for slot in _slots_of(type(value)):
+        try:
+            found.append((slot.__name__, slot.__get__(value)))
+        except AttributeError:
+            continue  # never assigned
+    return found
+
+
+def _items(value: dict[Any, Any]) -> Iterable[tuple[Any, Any]]:
+    return OrderedDict.items(value) if isinstance(value, OrderedDict) else dict.items(value)
+
+
+def leaves(
+    tree: Any, *, objects: bool = False, stop_at: type = Tensor
+) -> Iterator[tuple[tuple[Any, ...], Any]]:
+    """Yield (path, leaf), depth first. Plain objects are entered only on request."""
+    pending: list[tuple[tuple[Any, ...], Any]] = [((), tree)]
+    entered: set[int] = set()
+    while pending:
+        path, value = pending.pop()
+        shape = _Shape.ATOM if isinstance(value, stop_at) else _shape_of(type(value))
+        if shape is _Shape.OBJECT and (not objects or len(entered) > _MAX_OBJECTS):
+            shape = _Shape.ATOM
+        if shape is _Shape.ATOM or len(path) == _MAX_DEPTH:
+            yield path, value
+        elif id(value) not in entered:
+            entered.add(id(value))
+            if shape is _Shape.SEQUENCE:
+                children = [((*path, [index]), item) for index, item in enumerate(value)]
+            elif shape is _Shape.DICT:
+                children = [((*path, [key]), item) for key, item in _items(value)]
+            else:
+                children = [((*path, name), item) for name, item in _attributes(value)]
+            pending += reversed(children)
+
+
+def spell(path: tuple[Any, ...]) -> str:
+    """A path as it would be written in Python, such as ['readings'][1].values."""
+    return "".join(repr(step) if isinstance(step, list) else f".{step}" for step in path)
+
+
+def tensors_in(tree: Any, *, objects: bool = False) -> list[Tensor]:
+    if isinstance(tree, Tensor):
+        return [tree]
+    if type(tree) is tuple and all(item is None or isinstance(item, Tensor) for item in tree):
+        return [item for item in tree if item is not None]
+    return [leaf for _, leaf in leaves(tree, objects=objects) if isinstance(leaf, Tensor)]
+
+
+class Copier:
+    """Copies a tree's structure, and passes each leaf of one type through a function.
+
+    The function also learns whether the leaf lies inside a plain object, such as a KV cache.
+    What is shared in the original is shared in the copy.
+    """
+
+    __slots__ = ("_convert", "_done", "_leaf_type", "_objects_left")
+
+    def __init__(
+        self, leaf_type: type, convert: Callable[[Any, bool], Any], objects: int = _MAX_OBJECTS
+    ) -> None:
+        self._leaf_type, self._convert = leaf_type, convert
+        self._done: dict[int, Any] = {}
+        self._objects_left = objects
+
+    def copy(self, value: Any, depth: int = 0, in_object: bool = False) -> Any:
+        if id(value) in self._done:
+            return self._done[id(value)]
+        if isinstance(value, self._leaf_type):
+            result = self._convert(value, in_object)
+        elif type(value) is np.ndarray and value.nbytes <= _MAX_ARRAY_BYTES:
+            result = value.copy()
+        elif type(value) in _DUPLICATED:
+            result = copy.copy(value) if isinstance(value, deque | set) else copy.deepcopy(value)
+        else:
+            shape = _shape_of(type(value))
+            if shape is _Shape.ATOM or depth == _MAX_DEPTH:
+                return value
+            if shape is _Shape.SEQUENCE:
+                result = self._sequence(value, depth + 1, in_object)
+            elif shape is _Shape.DICT:
+                result = self._dict(value, depth + 1, in_object)
+            elif self._objects_left and _attributes(value):
+                self._objects_left -= 1
+                result = _blank(type(value))
+                self._fill(result, value, depth + 1, in_object or shape is _Shape.OBJECT)
+            else:
+                return value
+        self._done[id(value)] = result
+        return result
+
+    def _sequence(self, value: Any, depth: int, in_object: bool) -> Any:
+        kind = type(value)
+        items = [self.copy(item, depth, in_object) for item in value]
+        if kind in (list, tuple) or hasattr(kind, "n_sequence_fields"):  # torch.return_types
+            return kind(items)
+        if isinstance(value, tuple):
+            result: Any = tuple.__new__(kind, items)
+        else:
+            result = list.__new__(kind)
+            list.extend(result, items)
+        return self._fill(result, value, depth, in_object)
+
+    def _dict(self, value: Any, depth: int, in_object: bool) -> Any:
+        if type(value) is dict:
+            return {key: self.copy(item, depth, in_object) for key, item in value.items()}
+        base: Any = OrderedDict if isinstance(value, OrderedDict) else dict
+        result = base.__new__(type(value))
+        for key, item in _items(value):
+            base.__setitem__(result, key, self.copy(item, depth, in_object))
+        if isinstance(value, defaultdict):
+            result.default_factory = value.default_factory
+        return self._fill(result, value, depth, in_object)
+
+    def _fill(self, result: Any, value: Any, depth: int, in_object: bool) -> Any:
+        self._done[id(value)] = result
+        slots = {slot.__name__: slot for slot in _slots_of(type(value))}
+        for name, item in _attributes(value):
+            copied = self.copy(item, depth, in_object)
+            if name in slots:
+                slots[name].__set__(result, copied)
+            else:
+                object.__getattribute__(result, "__dict__")[name] = copied
+        return result

@@ -1,0 +1,199 @@
+"""What nancheck keeps about one model between steps."""
+
+import weakref
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Protocol
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from nancheck._watch import inventory, probes
+from nancheck._watch.buffers import Buffers
+from nancheck._watch.counter import StepCounter
+from nancheck._watch.weights import Damage, KnownDamage, find_damage, parameters_of
+
+if TYPE_CHECKING:
+    from nancheck._watch.harm import Harm, Postponed
+    from nancheck._watch.recording import Recording
+
+
+class Listener(Protocol):
+    def investigate(self, harm: "Harm") -> bool:
+        """Diagnose while the weights are still those of the step. False if it is no incident."""
+
+    def respond(self, harm: "Harm") -> None:
+        """Report an investigated harm. May raise NonFiniteError."""
+
+
+@dataclass(frozen=True)
+class Settings:
+    every: int
+    start_step: int
+    replay_bytes: int
+    outside: bool
+    optimizers: tuple[Optimizer, ...]  # empty: find them
+
+
+# The model's probes own its watch, so a model that is dropped takes the watch with it.
+_active: "weakref.WeakKeyDictionary[Watch, None]" = weakref.WeakKeyDictionary()
+
+
+def active_watches() -> list["Watch"]:
+    """Oldest first."""
+    return [watch for watch in list(_active) if watch.model is not None]
+
+
+class Watch:
+    def __init__(
+        self,
+        model: nn.Module,
+        settings: Settings,
+        listener: Listener,
+        outermost: probes.RunOutermost,
+    ) -> None:
+        self.settings, self.listener, self._outermost = settings, listener, outermost
+        self._model = weakref.ref(model)
+        self._probes: set[probes.Probe] = set()
+        self._uses = weakref.WeakKeyDictionary[Optimizer, bool]()
+        self._searched = bool(settings.optimizers)
+        self._known_damage: KnownDamage | None = None
+        self._next_sweep = settings.start_step
+        self._sweep_asked = True
+
+        self.buffers = Buffers()
+        self.counter = StepCounter(settings.start_step)
+        self.devices: list[torch.device] = []
+        self.generators: list[torch.Generator] = []
+        self.recording: Recording | None = None
+        self.skips: list[tuple[int, Recording]] = []  # a loss scaler's recent skipped steps
+        self.postponed: Postponed | None = None
+        self.inference_calls = 0
+        self.sweeping = False
+        self.last_clean_sweep: int | None = None
+        self.links_inside = False
+        self.harmed = False  # since the last step began
+        self.explained: set[int] = set()  # tensors whose damage follows from a known incident
+
+        self._uses.update(dict.fromkeys(settings.optimizers, True))
+        self.refresh()
+        _active[self] = None
+
+    @property
+    def model(self) -> nn.Module | None:
+        return self._model()
+
+    @property
+    def closed(self) -> bool:
+        return self not in _active
+
+    def named_modules(self) -> list[tuple[str, nn.Module]]:
+        found = self.model.named_modules() if self.model is not None else ()
+        return [(inventory.clean_name(name), module) for name, module in found]
+
+    def parameters(self) -> list[Tensor]:
+        return list(self.model.parameters()) if self.model is not None else []
+
+    def state(self) -> list[Tensor]:
+        return self.parameters() + [buffer.tensor for buffer in self.buffers.all()]
+
+    def refresh(self) -> None:
+        """Catch up with modules, buffers and devices that were added or replaced."""
+        named = self.named_modules()
+        modules = [module for _, module in named]
+        blocks = inventory.choose_blocks(modules[0])
+        current = set()
+        for module in modules:
+            probe = probes.attach(module, self, self._outermost)
+            probe.is_block = module in blocks or (probe.is_block and len(probe.watches) > 1)
+            current.add(probe)
+        for probe in self._probes - current:
+            probe.detach(self)
+        self._probes = current
+        self.buffers.refresh(named)
+        self.generators = inventory.private_generators(modules)
+        devices = {parameter.device for parameter in self.parameters()}
+        self.devices = [device for device in devices if device.type not in ("cpu", "meta")]
+        for optimizer in [o for o, used in self._uses.items() if not used]:
+            del self._uses[optimizer]
+
+    def close(self) -> None:
+        _active.pop(self, None)
+        for probe in self._probes:
+            probe.detach(self)
+        self._probes.clear()
+        self.forget_skips()
+        self.buffers = Buffers()
+
+    def uses(self, optimizer: Optimizer) -> bool:
+        used = self._uses.get(optimizer)
+        if used is None:
+            ours = set() if self.settings.optimizers else set(map(id, self.parameters()))
+            used = self._uses[optimizer] = not ours.isdisjoint(map(id, parameters_of(optimizer)))
+        return used
+
+    def optimizers(self, *, search_again: bool = False) -> list[Optimizer]:
+        """Until one has stepped, only a search can tell whether to wait for an optimizer."""
+        if not self._searched or search_again:
+            self._searched = True
+            for optimizer in inventory.existing_optimizers():
+                self.uses(optimizer)
+        return [optimizer for optimizer, used in self._uses.items() if used]
+
+    def known_optimizers(self) -> list[Optimizer]:
+        return [optimizer for optimizer, used in self._uses.items() if used]
+
+    def begin_step(self, training: bool) -> None:
+        """Decide whether this step, or this call without gradients, is a sweep."""
+        if training:
+            self.counter.notice_manual_step()
+            self.sweeping = self._sweep_asked or self.counter.next >= self._next_sweep
+        else:
+            trains = self.counter.has_stepped or self.recording is not None
+            self.sweeping = not trains and self.inference_calls % self.settings.every == 0
+            self.inference_calls += 1
+        if self.sweeping:
+            self.refresh()
+        if self._known_damage is None:
+            # A checkpoint may be loaded after `install`, so this is the first look that counts.
+            self._known_damage = KnownDamage()
+            self._known_damage.news(find_damage(self.parameters(), ()))
+        self.settle()
+
+    def end_sweep(self, step: int) -> None:
+        start, every = self.settings.start_step, self.settings.every
+        self._next_sweep = step + every - (step - start) % every
+        self._sweep_asked = self.harmed
+
+    def ask_for_sweep(self) -> None:
+        self._sweep_asked = True
+
+    def note_harm(self) -> None:
+        self.harmed = self._sweep_asked = True
+
+    def settle(self) -> None:
+        """Whatever is damaged after an incident is its consequence, not a new cause."""
+        if self.harmed and self._known_damage is not None:
+            self.harmed = False
+            found = find_damage(self.state(), self.known_optimizers())
+            self._known_damage.news(found)
+            self.explained = {id(damage.tensor) for damage in found}
+
+    def new_damage(self, step: int) -> list[Damage]:
+        """Read the parameters and the optimizers' state, and return what has become worse."""
+        optimizers = self.known_optimizers()
+        parameters = self.parameters() + [p for o in optimizers for p in parameters_of(o)]
+        found = find_damage({id(p): p for p in parameters}.values(), optimizers)
+        if self._known_damage is None:
+            self._known_damage = KnownDamage()
+            self._known_damage.news([damage for damage in found if damage.state is None])
+        news = self._known_damage.news(found)
+        if not found:
+            self.explained.clear()
+        if not news and not self.explained:
+            self.last_clean_sweep = step
+        return news
+
+    def forget_skips(self, keep: int = 0) -> None:
+        while len(self.skips) > keep:
+            self.skips.pop(len(self.skips) // 2)[1].release()
