@@ -67,11 +67,7 @@ def set_version(tensor: Tensor, value: int) -> None:
 
 current_node: Callable[[], Node | None] = torch._C._current_autograd_node
 next_node_number: Callable[[], int] = torch.autograd._get_sequence_nr  # type: ignore[attr-defined]
-# Function.apply ends in this class's `apply`, even when a user bound it before we came.
-FunctionBase: Any = torch.autograd.function._SingleLevelFunction
-function_apply: Any = vars(torch._C._FunctionBase)["apply"]
 ENGINE_CODE = torch.autograd.graph._engine_run_backward.__code__
-FUNCTION_APPLY_CODE = vars(torch.autograd.Function)["apply"].__func__.__code__
 CLIP_HELPERS = ("_get_total_norm", "_clip_grads_with_norm_")
 
 
@@ -79,8 +75,17 @@ def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
-def node_number(node: Node) -> int:
-    return node._sequence_nr()
+def in_function_forward() -> bool:
+    """Only Function.apply and inference mode switch forward-mode differentiation off."""
+    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
+def function_of(context: Any) -> Any:
+    return context._forward_cls
+
+
+def node_number(node: Any) -> int:
+    return int(node._sequence_nr())
 
 
 def accumulation_hooks(tensor: Tensor) -> dict[Any, Any]:

@@ -13,6 +13,7 @@ from torch.autograd.graph import Node
 
 from nancheck import _torch
 from nancheck._diagnosis.origin import Place
+from nancheck._watch.functions import running_function
 from nancheck._watch.sites import Site, locate
 from nancheck._watch.tape import Entry
 
@@ -33,16 +34,17 @@ class Places:
     def here(self, op: str | None) -> tuple[Place, Place | None]:
         """Return this operation's place and, in backward, that of its forward operation."""
         top = sys._getframe(1)
-        stop, function_call, recomputes = self._walk(top)
+        stop, recomputes = self._walk(top)
         node = _torch.current_node() if stop is not self._bottom else None
         forward = None if node is None else self._place_of(node)
         around = self._entry.site if forward is None else forward.site
         site = locate(top, stop=stop)
-        if function_call is not None and not torch.is_grad_enabled():
-            name = function_call.f_locals["cls"].__name__
-            place = self._place(name, locate(function_call, stop=stop), around)
+        running = running_function(top, stop)
+        if running is not None and running.node_number not in self._functions:
+            call_site = locate(running.frame.f_back, stop=stop)
+            place = self._place(running.function.__name__, call_site, around)
             place.custom = True
-            self._functions.setdefault(_torch.next_node_number() - 1, place)
+            self._functions[running.node_number] = place
         place = self._place(op, site, around)
         if forward is None or recomputes:
             return place, None
@@ -61,15 +63,13 @@ class Places:
                     if node is not None and not isinstance(node, BackwardCFunction):
                         _metadata(node).setdefault(_KEY, place)
 
-    def _walk(self, top: FrameType) -> tuple[FrameType, FrameType | None, bool]:
-        """Find where this stretch of the stack ends, and what lies on it."""
-        frame, function_call, recomputes = top, None, False
+    def _walk(self, top: FrameType) -> tuple[FrameType, bool]:
+        """Find where this stretch of the stack ends, and whether checkpointing runs it."""
+        frame, recomputes = top, False
         while frame is not self._bottom and frame.f_code is not _torch.ENGINE_CODE:
-            if function_call is None and frame.f_code is _torch.FUNCTION_APPLY_CODE:
-                function_call = frame
             recomputes |= frame.f_code.co_filename == torch.utils.checkpoint.__file__
             frame = frame.f_back or self._bottom
-        return frame, function_call, recomputes
+        return frame, recomputes
 
     def _place(self, op: str | None, site: Site, around: Site) -> Place:
         line = site if site.filename is not None else around

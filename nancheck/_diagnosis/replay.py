@@ -160,6 +160,8 @@ class Replay:
         args, kwargs = Copier(Value, partial(self._argument, entry)).copy(entry.arguments)
         if entry.kind is Kind.SCALE and self._scale is not None:
             args = (*args[:-1], self._scale)
+        if entry.random is not None:
+            entry.random.restore()
         if isinstance(entry, Call):
             self.sandbox.rewind(entry, self._replayed)
         self._name_state(entry)
@@ -174,7 +176,10 @@ class Replay:
                 self._run_call(entry, args, kwargs)
             else:
                 for index, tensor in enumerate(tensors_in(entry.function(*args, **kwargs))):
-                    self.store(entry, index, tensor)
+                    if entry.kind is not Kind.FUNCTION:
+                        self.store(entry, index, tensor)
+                    elif tensor.grad_fn is not None:
+                        self.store(entry, tensor.output_nr, tensor)
             with self.tracer.paused():
                 self.tracer.places.tag()
         if entry.kind is Kind.BACKWARD:
@@ -254,7 +259,7 @@ def _is_sharded(module: nn.Module) -> bool:
 @contextmanager
 def replaying(recording: Recording | None, scale: float | None = None) -> Iterator[Replay]:
     """Raises Unavailable. Everything is as it was when the block ends."""
-    if recording is None or not any(isinstance(entry, Call) for entry in recording.tape.entries):
+    if recording is None or not recording.tape.entries:
         raise Unavailable("no call of the model was seen in it")
     if _torch.in_backward():
         raise Unavailable("the optimizer steps while backward is still running")

@@ -65,8 +65,6 @@ class Sandbox(ExitStack):
 
     def rewind(self, call: Call, replayed: Callable[[Tensor], Tensor | None]) -> None:
         """Give the modules the attributes that they had when this call reached them."""
-        if call.random is not None:
-            call.random.restore()
         for module, saved in call.attributes.items():
             self._isolate_module(module)
             attributes = vars(module)

@@ -12,7 +12,7 @@ from nancheck._watch.harm import LOWEST_SCALE, Harm, Sign
 from nancheck._watch.recording import Recording
 from nancheck._watch.tape import Entry, Kind, Value
 
-_FORWARD_KINDS = (Kind.CALL, Kind.OP)
+_FORWARD_KINDS = (Kind.CALL, Kind.OP, Kind.FUNCTION)
 _DIFFERS = "running it again gave other values (compiled, random or stateful code can)"
 
 

@@ -1,5 +1,7 @@
 """The beginning and the end of an outermost call of a watched module."""
 
+import sys
+import weakref
 from collections import deque
 from functools import partial
 from typing import Any, NamedTuple
@@ -10,8 +12,9 @@ from torch import nn
 from nancheck import _torch
 from nancheck._faults import contained
 from nancheck._watch import backward, judging
+from nancheck._watch.functions import running_function
 from nancheck._watch.harm import Sign
-from nancheck._watch.noting import hide_mode, open_recording, show_mode
+from nancheck._watch.noting import hide_mode, note_function, open_recording, show_mode
 from nancheck._watch.probes import Probe, Run, Runner
 from nancheck._watch.recording import Recording, Stage, Suspect, is_scalar
 from nancheck._watch.records import Visit
@@ -35,7 +38,7 @@ class _Begun(NamedTuple):
 def run_outermost(
     probe: Probe, module: nn.Module, run: Run, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Any:
-    if thread.busy or _stands_aside():
+    if _stands_aside(probe):
         return run(*args, **kwargs)
     hide_mode()
     begun = None
@@ -58,8 +61,13 @@ def run_outermost(
 
 
 @_torch.never_compiled
-def _stands_aside() -> bool:
-    return _torch.in_backward() or _torch.is_tracing()
+def _stands_aside(probe: Probe) -> bool:
+    if _torch.in_backward() and not thread.replaying:
+        for watch in probe.watches:  # checkpointing repeats the call, so backward has reached it
+            if watch.recording is not None:
+                watch.recording.log.gradients_seen += 1
+        return True
+    return thread.busy or _torch.is_tracing()
 
 
 @contained("beginning a call")
@@ -68,8 +76,11 @@ def _discard(recording: Recording) -> None:
 
 
 @contained("beginning a call")
-def _begin(probe: Probe, module: nn.Module, args: Any, kwargs: Any) -> _Begun:
-    training = torch.is_grad_enabled()
+def _begin(probe: Probe, module: nn.Module, args: Any, kwargs: Any) -> _Begun | None:
+    function = running_function(sys._getframe())
+    if function is not None and not (function.is_differentiable() and function.context):
+        function = None
+    training = torch.is_grad_enabled() or function is not None
     if training and thread.update is not None and not thread.update.in_closure:
         thread.update = None  # its optimizer raised, so it never reported its end
     judge_waiting_calls(wait=False)
@@ -82,6 +93,13 @@ def _begin(probe: Probe, module: nn.Module, args: Any, kwargs: Any) -> _Begun:
     deep = any(watch.sweeping for watch in probe.watches)
     links = training and (deep or any(watch.links_inside for watch in probe.watches))
     call = Call(module, locate(), deep, links and recording.outside)
+    if function is not None:
+        # Reentrant checkpointing runs the model without gradients, yet trains it.
+        if recording.outside:
+            note_function(recording, function)
+        call.hooks.append(weakref.ref(function.context))
+        recording.note_call(call)
+        return None
     call.after_backward = recording.stage is Stage.GRADIENTS
     call.random = recording.random_state()
     recording.tape.freeze(call, args, kwargs)
@@ -128,10 +146,7 @@ def _end(begun: _Begun, output: Any) -> None:
     call, outputs = runner.call, runner.end(visit, output)
     tape = recording.tape
     if call.hooks or call.got_gradient:
-        recording.calls.append(call)
-        recording.stage = Stage.FORWARD
-        for watch in recording.snapshots:
-            watch.recording = recording
+        recording.note_call(call)
         if recording.outside:
             scalars = [(t, slot) for t, slot in outputs if is_scalar(t) and t.requires_grad]
             recording.suspects += [

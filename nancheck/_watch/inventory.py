@@ -8,6 +8,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from nancheck import _torch
+from nancheck._watch.functions import subclasses
 
 MAX_BLOCKS = 16
 _CONTAINERS = (nn.ModuleList, nn.Sequential)
@@ -48,13 +49,7 @@ def private_generators(modules: list[nn.Module]) -> list[torch.Generator]:
     return [value for value in values if type(value) is torch.Generator]
 
 
-def _subclasses(base: type[Optimizer]) -> Iterator[type[Optimizer]]:
-    yield base
-    for subclass in base.__subclasses__():
-        yield from _subclasses(subclass)
-
-
 def existing_optimizers() -> list[Optimizer]:
     """Instances refer to their class, so the garbage collector can list them in a few ms."""
-    found = (o for o in gc.get_referrers(*_subclasses(Optimizer)) if issubclass(type(o), Optimizer))
+    found = (o for o in gc.get_referrers(*subclasses(Optimizer)) if issubclass(type(o), Optimizer))
     return [optimizer for optimizer in found if "param_groups" in vars(optimizer)]

@@ -1,6 +1,7 @@
 """Notes the torch code that runs between a model and its update. It reads no values."""
 
 import enum
+import sys
 from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
@@ -11,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from nancheck import _torch
 from nancheck._faults import contained
+from nancheck._watch.functions import FunctionCall, running_function
 from nancheck._watch.recording import MAX_ENTRIES, Recording, Stage, is_scalar
 from nancheck._watch.sites import locate
 from nancheck._watch.tape import Entry, GradientOf, Kind
@@ -29,6 +31,8 @@ class _Use(enum.Enum):
     SETS_GRADIENT = enum.auto()
 
 
+# Functions from here talk to other processes in backward, or can run only once.
+_NOT_REPEATABLE = ("torch.nn.parallel", "torch.distributed", "torch._functorch")
 _TENSOR_PROPERTIES = {"T", "mT", "H", "mH", "real", "imag", "data"}
 _USES = {
     _Use.IGNORED: "size dim ndimension numel nelement stride storage_offset element_size data_ptr "
@@ -112,6 +116,22 @@ def _touches_the_step(recording: Recording, args: Any, kwargs: Any) -> bool:
     return any(isinstance(t, nn.Parameter) or recording.tape.value_of(t) for t in tensors)
 
 
+def note_function(recording: Recording, running: FunctionCall) -> bool:
+    """Note a differentiable Function as one entry, once. False if its operations count singly."""
+    if running.node_number in recording.tape.functions:
+        return True
+    if running.function.__module__.startswith(_NOT_REPEATABLE):
+        return True
+    if not running.is_differentiable():
+        return False
+    site = locate(running.frame.f_back)
+    entry = recording.new_entry(Kind.FUNCTION, running.function.apply, site, running.args, {})
+    entry.modes, entry.random = entry.modes._replace(grad=True), recording.random_state()
+    recording.tape.functions[running.node_number] = entry
+    recording.tape.append(entry)
+    return True
+
+
 @contained("noting code outside the model")
 def _before(function: Any, args: Any, kwargs: Any) -> tuple[Recording, _Use, Entry | None] | None:
     use = _use_of(function)
@@ -121,6 +141,9 @@ def _before(function: Any, args: Any, kwargs: Any) -> tuple[Recording, _Use, Ent
     if use is _Use.GETS_GRADIENT:
         return recording, use, None
     if _torch.in_backward() or _torch.is_tracing():
+        return None
+    running = running_function(sys._getframe())
+    if running is not None and note_function(recording, running):
         return None
     subject = args[0] if args and isinstance(args[0], Tensor) else None
     on_tape = subject is not None and recording.tape.value_of(subject) is not None

@@ -4,7 +4,6 @@ import threading
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import wraps
-from types import MethodType
 from typing import Any
 
 import torch
@@ -126,21 +125,6 @@ def _holds_a_probe(module: nn.Module) -> bool:
     return any(map(probe_of, module.modules()))
 
 
-@_torch.compiled_through
-def _apply_function(function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """No mode sees Function.apply, only the operations in its forward."""
-    if thread.recording is None or function.__module__.startswith(_NOT_REPEATABLE):
-        return _torch.function_apply(function, *args, **kwargs)
-    run = MethodType(_torch.function_apply, function)
-    return run_as_one_entry(
-        Kind.OP, run, args, kwargs, (function.apply, args) if not kwargs else None
-    )
-
-
-# Their backward talks to other processes, or may run only once.
-_NOT_REPEATABLE = ("torch.nn.parallel", "torch.distributed", "torch._functorch")
-
-
 def _compile(original: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> None:
     """Module.compile takes the probe's place, so put the probe back around what it compiled."""
     probe = probe_of(module)
@@ -164,7 +148,6 @@ def _patch_torch(undo: ExitStack) -> None:
         _wrap(undo, clip_grad, helper, _clip)
     for module in (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder):
         _wrap(undo, module, "forward", _unseen_by_the_mode)
-    _replace(undo, _torch.FunctionBase, "apply", classmethod(_apply_function))
 
 
 _lock = threading.RLock()

@@ -99,6 +99,13 @@ class Recording:
         slot = self.log.table.write(tensor)
         return Suspect(Sign.LOSS, slot, self.tape.value_of(tensor), looked_at_after)
 
+    def note_call(self, call: Call) -> None:
+        """A call with gradients has returned."""
+        self.calls.append(call)
+        self.stage = Stage.FORWARD
+        for watch in self.snapshots:
+            watch.recording = self
+
     def note_look(self, scalar: Tensor) -> None:
         if self.stage is Stage.FORWARD and self.calls and len(self.suspects) < MAX_ENTRIES:
             self.suspects.append(self.suspect(scalar, self.calls[-1]))
@@ -141,7 +148,7 @@ class Recording:
 
     def forget_abandoned_calls(self) -> None:
         crowded = self._abandoned >= _MAX_ABANDONED or self.tape.bytes > self.tape.byte_limit / 2
-        if self._abandoned and crowded and self.calls:
+        if self._abandoned and crowded and self.calls and self.calls[0] in self.tape.entries:
             self.tape.drop_before(self.calls[0])
             self._abandoned = 0
 

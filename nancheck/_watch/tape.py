@@ -10,6 +10,7 @@ from collections.abc import Callable, Container, Hashable
 from typing import Any
 
 from torch import Generator, Tensor, nn
+from torch.autograd.function import BackwardCFunction
 
 from nancheck import _torch
 from nancheck._ops.pieces import is_plain
@@ -25,6 +26,7 @@ _COPY_BYTES = 2**20
 class Kind(enum.Enum):
     CALL = enum.auto()  # of a watched module
     OP = enum.auto()
+    FUNCTION = enum.auto()  # a custom autograd.Function; its results are keyed by output_nr
     SCALE = enum.auto()  # GradScaler.scale; the scale is the last argument
     BACKWARD = enum.auto()
     CLIP = enum.auto()  # torch's clipping, or GradScaler.unscale_
@@ -105,9 +107,14 @@ class Tape:
         self.has_gaps = False  # some tensor came from a module's inside, or from unseen code
         self._is_buffer = is_buffer
         self._values: dict[int, tuple[weakref.ref[Tensor], Value]] = {}
+        self.functions: dict[int, Entry] = {}  # by the number of their autograd node
         self._first_node = _torch.next_node_number()
 
     def value_of(self, tensor: Tensor) -> Value | None:
+        if self.functions and isinstance(node := tensor.grad_fn, BackwardCFunction):
+            entry = self.functions.get(_torch.node_number(node))
+            if entry is not None:
+                return entry.results.setdefault(tensor.output_nr, Value(entry))
         known = self._values.get(id(tensor))
         return known[1] if known is not None and known[0]() is tensor else None
 
@@ -145,6 +152,7 @@ class Tape:
             self.bytes -= entry.bytes
             _release(entry)
         del self.entries[:start]
+        self.functions = {n: entry for n, entry in self.functions.items() if entry not in dropped}
         self._values = {
             key: (tensor, value)
             for key, (tensor, value) in self._values.items()
@@ -155,6 +163,7 @@ class Tape:
         for entry in self.entries:
             _release(entry)
         self.entries.clear()
+        self.functions.clear()
         self._values.clear()
 
     def _outside_value(self, entry: Entry, tensor: Tensor, in_object: bool) -> Value:
