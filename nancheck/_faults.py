@@ -3,9 +3,10 @@
 import logging
 import os
 import traceback
+import weakref
 from collections.abc import Callable
 from functools import wraps
-from typing import ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 from nancheck import _torch
 from nancheck._incident import NonFiniteError
@@ -17,6 +18,13 @@ _STRICT = os.environ.get("NANCHECK_STRICT") == "1"
 _reported: set[tuple[str, type]] = set()
 
 logger = logging.getLogger("nancheck")
+listeners = weakref.WeakSet[Any]()  # each has a list of `warnings`
+
+
+def warn(message: str) -> None:
+    logger.warning("%s", message)
+    for listener in list(listeners):
+        listener.warnings.append(message)
 
 
 def contain(error: Exception, doing: str) -> None:
@@ -26,13 +34,10 @@ def contain(error: Exception, doing: str) -> None:
     if (doing, type(error)) not in _reported:
         _reported.add((doing, type(error)))
         where = traceback.extract_tb(error.__traceback__)[-1]
-        logger.warning(
-            "nancheck failed while %s, and may miss or say less about a fault; your run is not "
-            "affected. %r at %s:%s. Set NANCHECK_STRICT=1 for the traceback.",
-            doing,
-            error,
-            where.filename,
-            where.lineno,
+        warn(
+            f"nancheck failed while {doing}, and may miss or say less about a fault; your run is "
+            f"not affected. {error!r} at {where.filename}:{where.lineno}. "
+            "Set NANCHECK_STRICT=1 for the traceback."
         )
 
 

@@ -13,7 +13,7 @@ from torch import nn
 from torch.amp import GradScaler
 from torch.optim import Optimizer
 
-from nancheck import _arguments
+from nancheck import _arguments, _faults
 from nancheck._diagnosis import evidence
 from nancheck._diagnosis.diagnose import diagnose
 from nancheck._diagnosis.finding import Finding
@@ -36,9 +36,12 @@ class Monitor:
 
     incidents: list[Incident]
     """Oldest first."""
+    warnings: list[str]
+    """Problems that are no incident, such as a failure of nancheck itself. Oldest first."""
 
     def __init__(self, model: nn.Module, settings: Settings, responder: "_Responder") -> None:
         self.incidents = responder.incidents
+        self.warnings = responder.warnings
         self._responder = responder
         self._watch = Watch(model, settings, responder, calls.run_outermost)
 
@@ -77,7 +80,9 @@ class _Responder:
 
     def __init__(self, raises: bool, directory: Path | None) -> None:
         self.raises, self.incidents = raises, list[Incident]()
+        self.warnings = list[str]()
         self.undo = ExitStack()
+        _faults.listeners.add(self)
         self._directory = directory
         self._causes: set[Hashable] = set()
         self._fruitless = Counter[Hashable]()
@@ -122,9 +127,9 @@ class _Responder:
 
     def accept(self, harm: Harm, finding: Finding, watch: Watch, raises: bool) -> Incident | None:
         """Add the incident, unless its cause has been reported and the run goes on regardless."""
-        if not raises and finding.phase == "state" and id(finding.state) in watch.explained:
-            return None
         incident = build_incident(harm, finding, watch, raises)
+        if not raises and incident.phase == "state" and incident.tensor in watch.explained:
+            return None
         cause = incident.phase, incident.module, incident.tensor, incident.op, finding.site[:2]
         if not raises and cause in self._causes:
             return None
@@ -150,6 +155,7 @@ def _uninstall(watch: Watch) -> None:
     responder: Any = watch.listener
     calls.leave(watch)
     watch.close()
+    _faults.listeners.discard(responder)
     responder.undo.close()
 
 

@@ -11,7 +11,7 @@ from torch.amp.grad_scaler import OptState
 from torch.autograd.graph import Node
 from torch.overrides import TorchFunctionMode
 from torch.utils._device import DeviceContext
-from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Operator = Any  # a torch._ops.OpOverload
@@ -108,9 +108,13 @@ def _pop_modes() -> list[Any]:
 
 
 def insert_mode(mode: TorchFunctionMode) -> None:
-    """Put a mode under all others, which pop from the top; torch.device must stay lowest."""
+    """Put a mode under all others, since they leave by popping the top of the stack."""
     modes = [other for other in _pop_modes() if other is not mode]
-    modes.insert(int(bool(modes) and isinstance(modes[0], DeviceContext)), mode)
+    # Unlike `with torch.device`, set_default_device leaves from the bottom, and must stay there.
+    default = (
+        bool(modes) and isinstance(modes[0], DeviceContext) and hasattr(modes[0], "old_device")
+    )
+    modes.insert(int(default), mode)
     for other in modes:
         torch._C._push_on_torch_function_stack(other)
 
@@ -140,13 +144,12 @@ def arguments_of(
         yield argument.name, value, argument.is_write
 
 
-def decomposition(operator: Operator) -> Callable[..., Any] | None:
-    """The kernel that expresses an operator in simpler ones, where that is how torch runs it."""
-    key = torch._C.DispatchKey.CompositeImplicitAutograd
-    name = operator.name()
-    if not torch._C._dispatch_has_kernel(name) or not operator.has_kernel_for_dispatch_key(key):
-        return None
-    return lambda *args, **kwargs: operator._op_dk(key, *args, **kwargs)
+class DispatchMode(TorchDispatchMode):
+    """For use under `running_eagerly`, which spares importing the compiler to keep it out."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
 
 
 def below_autograd() -> AbstractContextManager[None]:
@@ -167,6 +170,10 @@ def plain_call(module: nn.Module) -> Callable[..., Any]:
 
 def buffers_of(module: nn.Module) -> dict[str, Tensor | None]:
     return module._buffers
+
+
+def attributes_that_scripting_ignores() -> list[str]:
+    return torch.jit._recursive.ignored_attributes
 
 
 def unwrap_compiled(module: nn.Module) -> nn.Module | None:
@@ -218,7 +225,7 @@ def running_eagerly() -> AbstractContextManager[Any]:
 
 
 def scale_of(scaler: torch.amp.GradScaler) -> Tensor | None:
-    return scaler._scale
+    return scaler._scale if scaler.is_enabled() else None
 
 
 def overflow_flags(scaler: torch.amp.GradScaler, optimizer: object) -> list[Tensor] | None:

@@ -7,8 +7,11 @@ import hypothesis
 import pytest
 import torch
 
-from nancheck import _C
+from nancheck import _C, _monitor
 from nancheck._ops import native
+from nancheck._watch.noting import hide_mode
+from nancheck._watch.threads import thread
+from nancheck._watch.watch import active_watches
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
@@ -31,3 +34,13 @@ def backend(request, monkeypatch):
         _C.select_instruction_set(request.param)
     yield request.param
     _C.select_instruction_set(before)
+
+
+@pytest.fixture(autouse=True)
+def nothing_stays_watched(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    yield
+    for watch in active_watches():
+        _monitor._uninstall(watch)
+    vars(thread).clear()
+    hide_mode()

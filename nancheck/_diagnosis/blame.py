@@ -92,15 +92,13 @@ class Experiment:
         }
 
     def labels(self, outputs: list[Tensor], origins: list[Origin]) -> list[Tensor]:
-        """One tensor of origin indices for each output. `origins` is in order of time."""
+        """One tensor of origin indices for each output. `origins` is in order of rank."""
         accidents = [origin for origin in origins if not origin.deliberate]
         anyway = [~t.isfinite() for t in self._run(None)]
         # What no origin explains alone needed several together.
-        together = accidents[0].index if accidents else origins[0].index
-        labels = [torch.where(born, BORN_HERE, together).int() for born in anyway]
+        labels = [torch.where(born, BORN_HERE, origins[0].index).int() for born in anyway]
 
-        ranked = (accidents + [o for o in origins if o.deliberate])[:_MAX_ORIGINS]
-        for origin in reversed(ranked) if len(origins) > 1 else ():
+        for origin in reversed(origins[:_MAX_ORIGINS]) if len(origins) > 1 else ():
             for label, alone, born in zip(labels, self._run(origin), anyway, strict=True):
                 label[~alone.isfinite() & ~born] = origin.index
         if accidents and any(born.any() for born in anyway):

@@ -11,7 +11,6 @@ from nancheck._diagnosis.origin import Origin, Source
 from nancheck._diagnosis.replay import Unavailable
 from nancheck._faults import contain
 from nancheck._incident import Phase
-from nancheck._ops.pieces import is_plain
 from nancheck._ops.table import read_stats
 from nancheck._watch.harm import LOWEST_SCALE, Harm, Sign
 from nancheck._watch.recording import Recording
@@ -36,7 +35,7 @@ def diagnose(harm: Harm) -> Finding | None:
         contain(error, "replaying a step")
         finding = _without_replay(harm, f"nancheck failed to replay the step: {error!r:.200}")
     if finding is not None and harm.recording is not None:
-        finding.evidence = evidence.sightings(harm.recording.log, harm.slot)
+        finding.evidence = evidence.sightings(harm.recording.log, harm.slot, finding)
         if harm.sign is Sign.SKIP:
             finding.first_skip = _first_skip_with_cause(harm, finding)
     return finding
@@ -109,7 +108,8 @@ def _from_origin(origin: Origin, harm: Harm) -> Finding:
         finding = _from_unseen_code(origin, harm)
     finding.origin = origin
     entry = origin.given.source if origin.given else origin.place.entry
-    finding.micro_batch = _micro_batch(harm.recording, entry)
+    if finding.phase not in ("clip", "state"):
+        finding.micro_batch = _micro_batch(harm.recording, entry)
     return finding
 
 
@@ -132,7 +132,7 @@ def _at_operation(origin: Origin, harm: Harm, fault: Fault) -> Finding:
 
 def _is_clipping(origin: Origin, entry: Entry, harm: Harm) -> bool:
     if harm.sign is not Sign.GRADIENT or harm.recording is None:
-        return False
+        return origin.touches_gradients
     entries = harm.recording.tape.entries
     position = entries.index(entry)
     backwards = [index for index, other in enumerate(entries) if other.kind is Kind.BACKWARD]
@@ -166,14 +166,8 @@ def _from_input(origin: Origin, harm: Harm) -> Finding:
     if entry.site.module is not None and isinstance(entry, Call):
         note = "it was in this line's arguments, which come from the batch or from the lines above"
         return Finding(None, site=site, notes=[note])
-    finding = Finding("input", Fault.BAD_DATA, site)
-    if given is not None:
-        finding.input_name = _input_name(entry, given)
-        tensor = given.tensor
-        if tensor is not None and is_plain(tensor) and tensor.ndim and tensor.element_size() > 1:
-            rows = (~tensor.isfinite()).reshape(len(tensor), -1).any(1)
-            finding.samples = rows.nonzero().flatten().tolist()
-    return finding
+    name = None if given is None else _input_name(entry, given)
+    return Finding("input", Fault.BAD_DATA, site, input_name=name, samples=origin.samples)
 
 
 def _input_name(entry: Entry, given: Given) -> str | None:

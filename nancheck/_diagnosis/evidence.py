@@ -8,11 +8,12 @@ from dataclasses import dataclass, field
 from torch import distributed, nn
 
 from nancheck._diagnosis.finding import Fault, Finding, Sighting
-from nancheck._ops.record import NAN, POSINF, Stats, from_row
+from nancheck._ops.record import NAN, NUMEL, POSINF, Stats, from_row
 from nancheck._watch.harm import Harm, Sign
 from nancheck._watch.records import RecordLog, Role, Visit
 from nancheck._watch.sites import Site
-from nancheck._watch.tape import Entry
+from nancheck._watch.tape import Entry, Given, Value
+from nancheck._watch.trees import leaves
 from nancheck._watch.weights import find_damage
 
 # Another kernel or another order of summation moves a norm by far less; other dropout, by more.
@@ -69,32 +70,42 @@ def _is_spoiled(record: Stats) -> bool:
 
 def symptom(harm: Harm) -> Hashable:
     """Tells harms apart as far as that is possible without a replay."""
-    spoiled: Hashable = None
+    spoiled: list[Hashable] = []
     if harm.recording is not None:
         log = harm.recording.log
         records = log.table.read()
-        bad = records[:, NAN] + records[:, POSINF]
-        for role, subject, slot in log.labels:
-            if bad[slot] and isinstance(subject, Visit):
-                spoiled = role, id(subject.module)
-                break
-    return harm.sign, spoiled, len(harm.parameters), len(harm.buffers), len(harm.damage)
+        bad, whole = records[:, NAN] + records[:, POSINF], records[:, NAN] == records[:, NUMEL]
+        spoiled = [
+            (role, id(subject.module), slot == harm.slot, bool(whole[slot]))
+            for role, subject, slot in log.labels
+            if bad[slot] and isinstance(subject, Visit)
+        ]
+    reach = len(harm.parameters), len(harm.buffers), len(harm.damage)
+    return harm.sign, hash(tuple(spoiled)), reach
 
 
-def sightings(log: RecordLog, before_slot: int | None) -> list[Sighting]:
-    """The records that lead up to the first spoiled one, and every spoiled `check`."""
+def sightings(log: RecordLog, last_slot: int | None, finding: Finding) -> list[Sighting]:
+    """The records that lead up to the first spoiled one, and the user's checks around them."""
+    wanted = Role.GRADIENT if finding.phase in ("backward", "clip") else Role.OUTPUT
+    negative = finding.origin is not None and finding.origin.values.stats.neginf > 0
     rows = log.table.read().tolist()
-    found = [
-        Sighting(
-            role, subject if isinstance(subject, str) else subject.module, from_row(rows[slot])
-        )
-        for role, subject, slot in log.labels
-        if role is not Role.INPUT and (before_slot is None or slot <= before_slot)
-    ]
-    end = next((i + 1 for i, s in enumerate(found) if _is_spoiled(s.stats)), len(found))
-    later_checks = [s for s in found[end:] if s.role is Role.CHECK and s.stats.nonfinite]
-    checks = [s for s in found[: max(0, end - _SIGHTINGS)] if s.role is Role.CHECK]
-    return checks[-_SIGHTINGS:] + found[max(0, end - _SIGHTINGS) : end] + later_checks[:_SIGHTINGS]
+    found: dict[Hashable, Sighting] = {}
+    for role, subject, slot in log.labels:
+        stats = from_row(rows[slot])
+        if isinstance(subject, str):
+            found[slot] = Sighting(role, subject, stats)
+        elif role is wanted and (last_slot is None or slot <= last_slot):
+            shown = found.get(subject)  # one line for a module, however many outputs it has
+            if shown is None or stats.nonfinite > shown.stats.nonfinite:
+                found[subject] = Sighting(role, subject.module, stats)
+    ordered = list(found.values())
+    spoiled = (_is_spoiled(s.stats) or (negative and s.stats.neginf) for s in ordered)
+    end = next((position for position, bad in enumerate(spoiled, 1) if bad), len(ordered))
+    start = max(0, end - _SIGHTINGS)
+    before, after = (
+        [s for s in part if s.role is Role.CHECK] for part in (ordered[:start], ordered[end:])
+    )
+    return before[-_SIGHTINGS:] + ordered[start:end] + after[:_SIGHTINGS]
 
 
 @dataclass
@@ -163,12 +174,16 @@ def _read(harm: Harm) -> Finding:
         return state if state.damage else Finding(None)
     node, site = _birthplace(root), root.visit.call.site
     if node is root and root.bad_input:
-        if not root.children or root.children[0].bad_input:
+        values = (v for _, v in leaves(root.visit.call.arguments, objects=True, stop_at=Value))
+        given = all(isinstance(v, Given) and not v.computed for v in values if isinstance(v, Value))
+        if given and (not root.children or root.children[0].bad_input):
             return Finding("input", Fault.BAD_DATA, Site(site.filename, site.lineno))
         return Finding(None, notes=["the model's inputs and outputs both held non-finite values"])
     state = _damaged_state(harm, node.visit.module)
     if state.damage:
         return state
+    if harm.recording is not None and harm.recording.weights_moved:
+        return Finding(None, notes=["parameters were written to during the step"])
     leaf = next(node.visit.module.children(), None) is None
     all_recorded = node.visit.call.deep and bool(node.children)
     exact = leaf or (all_recorded and not any(child.gave_birth for child in node.children))

@@ -23,7 +23,8 @@ _NORMS = {
 }
 _DIVISIONS = {"div", "reciprocal", "rsqrt", "addcdiv", "fmod", "remainder", "foreach_div"}
 _BOUNDED = {"acos", "asin", "atanh", "acosh", "erfinv"}
-_AVERAGES = {"mean", "var", "std", "var_mean", "std_mean", "nanmean", "median"}
+_AVERAGES = {"mean", "nanmean", "median"}
+_SPREADS = {"var", "std", "var_mean", "std_mean"}
 _SPECTRAL = {"linalg_eigh", "linalg_svd", "linalg_eig"}
 _SUMS = {"mm", "bmm", "addmm", "baddbmm", "mv", "addmv", "dot", "convolution", "sum", "cumsum"}
 _VARIANCE_READERS = ("batch_norm", "instance_norm", "sqrt", "pow")
@@ -57,10 +58,14 @@ def _in_forward(place: Place, nan: bool) -> Fault:
         return Fault.DIVISION_BY_ZERO
     if op in _BOUNDED:
         return Fault.OUTSIDE_DOMAIN
+    if op == "ctc_loss":
+        return Fault.NO_ALIGNMENT
     few = (op in _AVERAGES or "loss" in op) and not inputs[0].numel
     small = inputs[0].absmax < math.sqrt(torch.finfo(place.inputs[0].dtype).max)
-    if nan and (few or op.startswith("nll_loss") or (op in _AVERAGES and small)):
+    if nan and (few or op.startswith("nll_loss")):
         return Fault.EMPTY_MEAN
+    if nan and op in _SPREADS and small:
+        return Fault.LONE_SAMPLE
     if not nan or op in _SUMS or not small:
         return Fault.OVERFLOW
     return Fault.UNKNOWN

@@ -54,3 +54,18 @@ class Origin:
     samples: list[int] | None = None
     touches_gradients: bool = False
     index: int = 0  # in order of time
+
+    @property
+    def rank(self) -> tuple[bool, bool, int]:
+        """Where several origins explain a value, the lowest takes the blame.
+
+        The logarithm of zeros and ones may be a fault or a way to build a mask, so it yields.
+        """
+        stats = self.place.output.stats if self.place.output else self.values.stats
+        mask_like = self.source is Source.BORN and is_mask(stats) and bool(stats.zeros)
+        return self.deliberate, mask_like, self.index
+
+
+def is_mask(stats: Stats, *, stored: bool = False) -> bool:
+    """An additive mask holds zeros and -inf. A buffer may also start at +inf, as observers do."""
+    return not stats.nan and not stats.absmax and (stored or not stats.posinf)

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from nancheck import _torch
 from nancheck._diagnosis.origin import Origin
-from nancheck._diagnosis.sandbox import Sandbox
+from nancheck._diagnosis.sandbox import Sandbox, writable_alias
 from nancheck._diagnosis.taint import storage_of
 from nancheck._diagnosis.tracer import NeedsOtherRanks, Tracer
 from nancheck._ops.pieces import is_plain
@@ -45,6 +45,8 @@ class _TracedRunner(Runner):
     def enter(self, probe: Probe, module: nn.Module, args: Any, kwargs: Any) -> Visit | None:
         with self._replay.tracer.paused():
             visit = super().enter(probe, module, args, kwargs)
+        if getattr(module, "batch_first", True) is False:
+            self._replay.batch = None
         if visit is not None:
             self._replay.tracer.places.calls[module] += 1
         return visit
@@ -65,10 +67,11 @@ class Replay:
         self._wanted: set[Value] = set()
         self._first_node = _torch.next_node_number()
         self._batch_shapes: set[tuple[int, ...]] = set()
-        self._batch: int | None = None
+        self.batch: int | None = None
 
         parameters = [p for watch in recording.snapshots for p in watch.parameters()]
         self.tracer.gradients = lambda: [p.grad for p in parameters if p.grad is not None]
+        self.tracer.on_input = self._note_samples_of_input
         self.tracer.on_birth = self._note_samples_at_birth
 
     def run(self, entries: list[Entry], wanted: Value | None = None) -> None:
@@ -127,8 +130,13 @@ class Replay:
         if outside and (tuple(tensor.shape) in self._batch_shapes or tensor.ndim == 1):
             origin.samples = self._bad_samples(tensor)
 
+    def _note_samples_of_input(self, origin: Origin, tensor: Tensor) -> None:
+        whole = origin.given.tensor if origin.given else None
+        if whole is not None and is_plain(whole):
+            origin.samples = self._bad_samples(whole)
+
     def _bad_samples(self, tensor: Tensor) -> list[int] | None:
-        if tensor.ndim == 0 or len(tensor) != self._batch or tensor.element_size() == 1:
+        if tensor.ndim == 0 or len(tensor) != self.batch or tensor.element_size() == 1:
             return None
         bad = ~tensor.detach().isfinite()
         samples: list[int] = bad.reshape(len(tensor), -1).any(1).nonzero().flatten().tolist()
@@ -141,7 +149,7 @@ class Replay:
         if given.version not in (None, _torch.version(given.tensor)):
             raise Unavailable("a large tensor that it used has been overwritten since")
         with torch.inference_mode(False), torch.enable_grad():
-            tensor = given.tensor.detach()
+            tensor = writable_alias(given.tensor)
             if given.requires_grad:
                 tensor.requires_grad_()
                 tensor = tensor if given.is_leaf else tensor.clone()
@@ -160,6 +168,8 @@ class Replay:
         args, kwargs = Copier(Value, partial(self._argument, entry)).copy(entry.arguments)
         if entry.kind is Kind.SCALE and self._scale is not None:
             args = (*args[:-1], self._scale)
+        if entry.kind is Kind.BACKWARD and self._scale and not self.recording.outside:
+            args = (args[0], self._rescaled(args[1]))
         if entry.random is not None:
             entry.random.restore()
         if isinstance(entry, Call):
@@ -192,7 +202,9 @@ class Replay:
             raise Unavailable("its module is no longer watched")
         with self.tracer.paused():
             visit = runner.begin(probe, module, args, kwargs)
-            self._batch = _batch_size(tensors_in((args, kwargs)))
+            self.batch = _batch_size(tensors_in((args, kwargs)))
+            if getattr(module, "batch_first", True) is False:
+                self.batch = None
         self.tracer.places.calls[module] += 1
         thread.runner = runner
         try:
@@ -204,6 +216,12 @@ class Replay:
             self.note_samples(outputs)
             self._batch_shapes.update(tuple(tensor.shape) for tensor in outputs)
 
+    def _rescaled(self, gradient: Tensor) -> Tensor:
+        """A gradient that came back, as it would have at the replay's scale."""
+        if self._scale and self.recording.scale and gradient.isfinite().all():
+            return gradient * (self._scale / self.recording.scale)
+        return gradient
+
     def _replayed(self, live: Tensor) -> Tensor | None:
         value = self.recording.tape.value_of(live)
         return None if value is None else self._values.get(value)
@@ -213,11 +231,11 @@ class Replay:
             v.tensor for _, v in leaves(entry.arguments, stop_at=Value) if isinstance(v, State)
         ]
         if not self.tracer.state:
-            for watch in self.recording.snapshots:
-                state += watch.state()
+            for watch, snapshot in self.recording.snapshots.items():
+                state += watch.state() + [b.tensor for b in (snapshot.buffers if snapshot else ())]
         for tensor in state:
             if (storage := storage_of(self.sandbox.stand_in(tensor))) is not None:
-                self.tracer.state.setdefault(storage, tensor)
+                self.tracer.state.setdefault(storage, self.sandbox.successor(tensor))
 
     def _require_own_graph(self, roots: list[Tensor]) -> None:
         """A closure may have led the replay into the live graph, which backward would free."""
@@ -267,5 +285,7 @@ def replaying(recording: Recording | None, scale: float | None = None) -> Iterat
         raise Unavailable("the model is sharded, and one rank cannot run it alone")
     with _one_at_a_time, warnings.catch_warnings(), Sandbox(recording) as sandbox:
         warnings.simplefilter("ignore")  # the user has had them once
+        for watch in recording.upcoming_steps():
+            watch.refresh()  # modules that were added since the last sweep get their names
         sandbox.isolate()
         yield Replay(recording, sandbox, scale)

@@ -30,12 +30,13 @@ class Sandbox(ExitStack):
         self._copier = Copier(Tensor, self._alias, _MAX_OBJECTS)
         self._real: dict[nn.Module, dict[str, Any]] = {}
         self._stand_ins: dict[int, Tensor] = {}
+        self._successors: dict[int, Tensor | None] = {}
         self._guarded: set[int] = set()
 
     def isolate(self) -> None:
         recording = self._recording
         self._set_thread_aside()
-        self.callback(recording.random_state().restore)
+        self.callback(recording.random_state(quick=False).restore)
         self.enter_context(torch.inference_mode(False))
         self.enter_context(torch.no_grad())
         self.enter_context(torch.autograd.set_multithreading_enabled(False))
@@ -53,6 +54,7 @@ class Sandbox(ExitStack):
                 if isinstance(buffer.owner, dict):  # a ScriptModule's buffers live in C++
                     stand_in = self._stand_ins[id(buffer.tensor)] = copy.clone()
                     self.copy(buffer.owner)[buffer.key] = stand_in
+                    self._successors[id(buffer.tensor)] = buffer.owner.get(buffer.key)
 
     def copy(self, value: Any) -> Any:
         """What the replay has in place of one of the modules' attributes."""
@@ -62,6 +64,11 @@ class Sandbox(ExitStack):
         """What the replay has in place of a parameter or buffer."""
         known = self._stand_ins.get(id(state))
         return self._alias(state, False) if known is None else known
+
+    def successor(self, state: Tensor) -> Tensor:
+        """The tensor that has its name now, if the step replaced it."""
+        current = self._successors.get(id(state))
+        return state if current is None else current
 
     def rewind(self, call: Call, replayed: Callable[[Tensor], Tensor | None]) -> None:
         """Give the modules the attributes that they had when this call reached them."""
@@ -125,7 +132,12 @@ class Sandbox(ExitStack):
         if tensor.requires_grad and tensor.is_leaf:
             self.guard_leaf(tensor)
             return tensor
-        return self._stand_ins.setdefault(id(tensor), tensor.detach())
+        return self._stand_ins.setdefault(id(tensor), writable_alias(tensor))
+
+
+def writable_alias(tensor: Tensor) -> Tensor:
+    """Outside inference mode, its tensors can be read but not written."""
+    return tensor.clone() if tensor.is_inference() else tensor.detach()
 
 
 def _restore_data(leaf: Tensor, data: Tensor, requires_grad: bool) -> None:

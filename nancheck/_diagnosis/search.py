@@ -27,16 +27,23 @@ def find_origin(harm: Harm) -> Origin | None:
         return _buffer_origin(recording, harm)
     if harm.value is not None and harm.value.source in recording.tape.entries:
         return _value_origin(recording, harm.value, harm.sign is Sign.OUTPUT)
-    if harm.sign is Sign.GRADIENT or (
-        harm.parameters and not recording.scaled and _inside_a_call(recording)
-    ):
+    if harm.sign is Sign.GRADIENT or (harm.parameters and _loss_is_unseen(recording)):
         return _gradient_origin(recording, harm)
     raise Unavailable(
         "the loss was computed by code that nancheck cannot see, such as compiled code"
     )
 
 
-def _inside_a_call(recording: Recording) -> bool:
+def _forward_part(recording: Recording, entries: list[Entry]) -> list[Entry]:
+    """Backward matters to a later forward only if the user's code reads gradients in between."""
+    everything = recording.tape.uses_gradients
+    return [entry for entry in entries if everything or entry.kind in _FORWARD_KINDS]
+
+
+def _loss_is_unseen(recording: Recording) -> bool:
+    """Whether it is by design that the tape lacks the loss; its gradients then lead the way."""
+    if not recording.outside:
+        return True
     return not any(entry.kind is Kind.BACKWARD for entry in recording.tape.entries)
 
 
@@ -66,9 +73,8 @@ def _search(
         return origins
 
 
-def _earliest(origins: list[Origin]) -> Origin | None:
-    """An accident comes before anything that was written on purpose."""
-    return min(origins, key=lambda origin: (origin.deliberate, origin.index), default=None)
+def _culprit(origins: list[Origin]) -> Origin | None:
+    return min(origins, key=lambda origin: origin.rank, default=None)
 
 
 def _value_origin(recording: Recording, value: Value, is_output: bool) -> Origin | None:
@@ -83,8 +89,8 @@ def _value_origin(recording: Recording, value: Value, is_output: bool) -> Origin
 
     entries = recording.tape.entries
     last = next(index for index, entry in enumerate(entries) if entry is value.source)
-    needed = [entry for entry in entries[: last + 1] if entry.kind in _FORWARD_KINDS]
-    return _earliest(_search(recording, needed, origins_in, wanted=value))
+    needed = _forward_part(recording, entries[: last + 1])
+    return _culprit(_search(recording, needed, origins_in, wanted=value))
 
 
 def _buffer_origin(recording: Recording, harm: Harm) -> Origin | None:
@@ -93,8 +99,8 @@ def _buffer_origin(recording: Recording, harm: Harm) -> Origin | None:
         origins = [o for t in tensors if t is not None for o in replay.tracer.origins_of(t)]
         return [origin for origin in origins if not origin.deliberate] if origins else None
 
-    needed = [entry for entry in recording.tape.entries if entry.kind in _FORWARD_KINDS]
-    return _earliest(_search(recording, needed, origins_in))
+    needed = _forward_part(recording, recording.tape.entries)
+    return _culprit(_search(recording, needed, origins_in))
 
 
 def _spoiled_gradients(parameters: list[Tensor]) -> dict[int, Tensor]:
@@ -110,7 +116,7 @@ def _gradient_origin(recording: Recording, harm: Harm) -> Origin | None:
             return None
         return [o for gradient in spoiled.values() for o in replay.tracer.origins_of(gradient)]
 
-    return _earliest(_search(recording, recording.tape.entries, origins_in, leaves=harm.checked))
+    return _culprit(_search(recording, recording.tape.entries, origins_in, leaves=harm.checked))
 
 
 def origin_at_lowest_scale(recording: Recording, parameters: list[Tensor]) -> Origin | None:
@@ -121,13 +127,15 @@ def origin_at_lowest_scale(recording: Recording, parameters: list[Tensor]) -> Or
         origins = [
             origin for gradient in gradients for origin in replay.tracer.origins_of(gradient)
         ]
+        if not recording.outside and any(origin.source is Source.UNSEEN for origin in origins):
+            raise Unavailable("the code outside the model cannot be run at a lower scale")
         return origins if origins or replay.obstacle is None else None
 
     entries = list(recording.tape.entries)
-    if not any(entry.kind is Kind.SCALE for entry in entries):
+    if recording.outside and not any(entry.kind is Kind.SCALE for entry in entries):
         raise Unavailable("the scaling of its loss was not seen")
     while entries and entries[-1].kind is not Kind.BACKWARD:
         entries.pop()
     # Unscaling and clipping between micro-batches were for the live scale.
     entries = [entry for entry in entries if entry.kind is not Kind.CLIP]
-    return _earliest(_search(recording, entries, origins_in, leaves=parameters, scale=LOWEST_SCALE))
+    return _culprit(_search(recording, entries, origins_in, leaves=parameters, scale=LOWEST_SCALE))

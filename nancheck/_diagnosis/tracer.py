@@ -11,11 +11,10 @@ from torch import Tensor, UntypedStorage
 
 from nancheck import _torch
 from nancheck._diagnosis.blame import BORN_HERE, FROM_MASK, Experiment, Invocation, flat, is_real
-from nancheck._diagnosis.origin import Operand, Origin, Place, Source
+from nancheck._diagnosis.origin import Operand, Origin, Place, Source, is_mask
 from nancheck._diagnosis.places import Places
 from nancheck._diagnosis.sandbox import Sandbox
 from nancheck._diagnosis.taint import Labels, Taints, storage_of
-from nancheck._ops.record import Stats
 from nancheck._ops.table import read_stats
 from nancheck._watch.ambient import RandomState
 from nancheck._watch.tape import Given
@@ -31,12 +30,7 @@ class NeedsOtherRanks(Exception):
     """One rank alone must never enter a collective."""
 
 
-def _is_mask(stats: Stats, *, stored: bool) -> bool:
-    """An additive mask holds zeros and -inf. A buffer may also start at +inf, as observers do."""
-    return not stats.nan and not stats.absmax and (stored or not stats.posinf)
-
-
-class Tracer(_torch.TorchDispatchMode):
+class Tracer(_torch.DispatchMode):
     def __init__(self, sandbox: Sandbox, devices: set[torch.device]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.taints, self.places = Taints(), Places()
@@ -44,6 +38,7 @@ class Tracer(_torch.TorchDispatchMode):
         self.given = WeakKeyDictionary[UntypedStorage, Given]()
         self.gradients: Callable[[], list[Tensor]] = list
         self.on_birth: Callable[[Origin, Tensor], None] = lambda origin, tensor: None
+        self.on_input = self.on_birth
         self.takes_python_data = False  # the running entry was handed a NaN that is no tensor
         self._sandbox, self._devices = sandbox, devices
         self._made = WeakKeyDictionary[UntypedStorage, None]()
@@ -77,9 +72,6 @@ class Tracer(_torch.TorchDispatchMode):
             return invocation.run()
         if operator.namespace in _COLLECTIVES:
             raise NeedsOtherRanks
-        if torch.is_inference_mode_enabled() and (simpler := _torch.decomposition(operator)):
-            with self:  # outside inference mode, autograd has done this before we see it
-                return simpler(*invocation.args, **invocation.kwargs)
         self.places.tag()
         name = _torch.operator_name(operator)
         written = self._guard(invocation)
@@ -127,7 +119,7 @@ class Tracer(_torch.TorchDispatchMode):
                 labels[id(tensor)] = self._labels_of(tensor, operand, forward or place)
                 origins.update(self.taints.origins_of(tensor))
         constant = self._constant_of(place, forward)
-        causes = sorted(origins | {constant} if constant else origins, key=lambda o: o.index)
+        causes = sorted(origins | {constant} if constant else origins, key=lambda o: o.rank)
         experiment = self._experiment(invocation, place, labels, causes, constant)
 
         result = invocation.run()
@@ -160,7 +152,10 @@ class Tracer(_torch.TorchDispatchMode):
                 nonfinite = ~tensor.isfinite()
                 for marker in (BORN_HERE, FROM_MASK):
                     if (here := nonfinite & (label == marker)).any():
-                        label[here] = origin_for(marker, tensor, operand)
+                        own = tensor.masked_fill(
+                            nonfinite & ~here, 0
+                        )  # without what passed through
+                        label[here] = origin_for(marker, own, _operands([own])[0])
             elif label < 0:
                 label = origin_for(label, tensor, operand)
             self.taints.assign(tensor, label)
@@ -249,12 +244,13 @@ class Tracer(_torch.TorchDispatchMode):
         if storage is not None and storage in self.given:
             origin.given = self.given[storage]
             origin.source = Source.UNSEEN if origin.given.computed else Source.GIVEN
-            origin.deliberate = _is_mask(operand.stats, stored=False)
+            origin.deliberate = is_mask(operand.stats)
+            self.on_input(origin, tensor)
         elif storage is not None and storage not in self._made:
             origin.state = self.state.get(storage)
             origin.source = Source.FOREIGN if origin.state is None else Source.STATE
             stored = not isinstance(origin.state, torch.nn.Parameter)
-            origin.deliberate = _is_mask(operand.stats, stored=stored)
+            origin.deliberate = is_mask(operand.stats, stored=stored)
         self.taints.assign(tensor, self.taints.add(origin).index)
         return origin.index
 

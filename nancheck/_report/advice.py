@@ -10,17 +10,19 @@ _ADVICE = {
     Fault.LOG_OF_ZERO: "take the logarithm of logits with `logsigmoid` or `log_softmax`, "
     "or clamp its input with `.clamp(min=eps)`",
     Fault.LOG_OF_NEGATIVE: "keep the input positive, with `softplus` or `.clamp(min=eps)`",
-    Fault.ROOT_OF_NEGATIVE: "clamp the input with `.clamp(min=eps)`; "
-    "rounding can take a sum that is 0 on paper below it",
+    Fault.ROOT_OF_NEGATIVE: "keep the input positive, with `.clamp(min=eps)`",
     Fault.ZERO_BY_ZERO: "use `divisor.clamp(min=eps)`, with an eps that its type can hold",
     Fault.DIVISION_BY_ZERO: "keep the divisor away from 0, with an eps that its type can hold",
     Fault.OUTSIDE_DOMAIN: "clamp the input to just inside the function's domain, "
     "such as `.clamp(-1 + eps, 1 - eps)` for `acos`",
     Fault.EMPTY_MEAN: "take the sum and divide it by `count.clamp(min=1)`, "
     "or drop batches that have nothing to average",
+    Fault.LONE_SAMPLE: "pass `correction=0`, or avoid batches of one with `drop_last=True`",
+    Fault.NO_ALIGNMENT: "drop samples whose input is too short, or pass `zero_infinity=True`",
     Fault.MASKED_ROW: "leave one position of every row unmasked, "
     "or mask with `torch.finfo(dtype).min` in place of -inf",
-    Fault.MASKED_LABEL: "never mask a position that the loss selects, such as a label's class",
+    Fault.MASKED_LABEL: "mask nothing that the loss counts: a label's class, "
+    "and with label smoothing any class",
     Fault.MASK_ARITHMETIC: "replace the inf with `masked_fill` before this operation, "
     "or mask with `torch.finfo(dtype).min`",
     Fault.CONSTANT: "use a finite value here",
@@ -36,7 +38,7 @@ _ADVICE = {
     Fault.GRADIENT_OVERFLOW: "compute this in a type with more range, such as bfloat16 or float32, "
     "or scale the loss down",
     Fault.INFINITE_LIMIT: "to measure the norm without clipping, use `nancheck.stats`",
-    Fault.BAD_DATA: "drop these samples, or fill their values with `torch.nan_to_num` when loading",
+    Fault.BAD_DATA: "drop these samples when loading, or mask them before any arithmetic",
     Fault.BAD_WEIGHT: "reload a checkpoint whose values are finite, with its optimizer state",
     Fault.BAD_BUFFER: "reload a checkpoint whose buffers are finite, "
     "or call `reset_running_stats()` on a normalisation layer",
@@ -46,7 +48,8 @@ _ADVICE = {
     Fault.EPS_UNDERFLOW: "keep the parameters in float32 and use autocast, or raise `eps` to 1e-4",
     Fault.SQUARE_OVERFLOW: "clip the gradients with `clip_grad_value_`, "
     "and look for an outlier in this batch",
-    Fault.BAD_UPDATE: "lower the learning rate, and check that the schedule gives a finite one",
+    Fault.BAD_UPDATE: "check that the learning rate is finite, and that the optimizer adds an eps "
+    "to whatever it divides by",
 }
 
 

@@ -12,6 +12,7 @@ from nancheck._diagnosis.finding import Fault, Finding, Sighting
 from nancheck._diagnosis.origin import Origin, Place, Source
 from nancheck._incident import Incident
 from nancheck._ops.record import from_row
+from nancheck._ops.table import read_stats
 from nancheck._report import wording as say
 from nancheck._report.advice import advice_for
 from nancheck._report.names import Names
@@ -122,7 +123,7 @@ def _facts(finding: Finding, names: Names, watch: Watch) -> Iterator[str]:
         yield f"{what} came into the step with {say.nonfinite(stats)}"
     if samples := finding.samples:
         noun, verb = ("sample", "is") if len(samples) == 1 else ("samples", "are")
-        yield f"{noun} {say.listing(samples)} of the batch {verb} affected"
+        yield f"{noun} {say.listing(samples)} of the batch (dimension 0) {verb} affected"
 
 
 def _birth(origin: Origin, fault: Fault, names: Names) -> Iterator[str]:
@@ -172,6 +173,9 @@ def _damage(finding: Finding, names: Names, watch: Watch) -> Iterator[str]:
     )
     yield f"{holder} held {say.nonfinite(stats)} {when}{others}"
     if finding.phase == "state":
+        if names.tensor(tensor) in watch.damaged_at_start and not state:
+            yield "it held non-finite values from the first step on"
+            return
         clean = watch.last_clean_sweep
         yield (
             "no sweep has found the state clean"
@@ -188,7 +192,9 @@ def _reach(harm: Harm, step: int, watch: Watch, restores: bool) -> Iterator[str]
         )
         return
     if harm.sign is Sign.UPDATE:
-        yield f"the gradients were finite, and went up to {say.number(harm.largest_gradient or 0)}"
+        gradient = harm.damage[0].tensor.grad
+        if gradient is not None:
+            yield f"its gradient was [{say.span(read_stats([gradient])[0])}]"
     if harm.sign in (Sign.UPDATE, Sign.STATE):
         return
     reached = []
@@ -199,8 +205,13 @@ def _reach(harm: Harm, step: int, watch: Watch, restores: bool) -> Iterator[str]
     if harm.parameters:
         reached.append(f"{len(harm.parameters)} of {say.count(len(harm.checked), 'gradient')}")
     if harm.buffers:
-        reached.append(say.count(len(harm.buffers), "buffer") + (" (restored)" if restores else ""))
+        one = f"the buffer `{harm.buffers[0].name}`"
+        buffers = say.count(len(harm.buffers), "buffer") if harm.buffers[1:] else one
+        kept = restores and harm.recording is not None and harm.recording.can_restore(harm.buffers)
+        reached.append(buffers + (" (restored)" if kept else ""))
     untouched = "; no weight was changed" if restores and harm.sign is not Sign.OUTPUT else ""
+    if harm.recording is not None and harm.recording.weights_moved:
+        untouched = "; the weights had been moved earlier in this step"
     yield f"it reached {say.listing(reached)}{untouched}"
 
 

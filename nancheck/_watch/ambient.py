@@ -1,5 +1,6 @@
 """The state around a computation that decides its result: grad mode, autocast and randomness."""
 
+import ctypes
 import random
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -19,7 +20,6 @@ def _device_types() -> tuple[str, ...]:
 
 class Modes(NamedTuple):
     grad: bool
-    inference: bool
     autocast: dict[str, torch.dtype]
 
     @classmethod
@@ -29,14 +29,16 @@ class Modes(NamedTuple):
             for device in _device_types()
             if torch.is_autocast_enabled(device)
         }
-        return cls(torch.is_grad_enabled(), torch.is_inference_mode_enabled(), autocast)
+        return cls(torch.is_grad_enabled(), autocast)
 
     @contextmanager
     def applied(self) -> Iterator[None]:
-        """Autocast's cache of cast weights belongs to the live run, so it is neither read nor
+        """Inference mode becomes no_grad, under which a tracer sees training's operations.
+
+        Autocast's cache of cast weights belongs to the live run, so it is neither read nor
         filled. The count of open regions is raised so that none of ours empties it on exit."""
         with ExitStack() as stack:
-            stack.enter_context(torch.inference_mode(self.inference))
+            stack.enter_context(torch.inference_mode(False))
             stack.enter_context(torch.set_grad_enabled(self.grad))
             torch.autocast_increment_nesting()
             stack.callback(torch.autocast_decrement_nesting)
@@ -53,12 +55,17 @@ class RandomState:
     __slots__ = ("_devices", "_generators", "_numpy", "_python")
 
     def __init__(
-        self, devices: Iterable[torch.device], generators: Iterable[torch.Generator]
+        self,
+        devices: Iterable[torch.device],
+        generators: Iterable[torch.Generator],
+        *,
+        quick: bool = False,
     ) -> None:
+        """`quick` omits the spare normal that numpy may hold: good enough for a replay's start."""
         self._generators = [(g, g.get_state()) for g in (torch.default_generator, *generators)]
         self._devices = [(d, torch.get_device_module(d).get_rng_state(d)) for d in devices]
         self._python = random.getstate()
-        self._numpy = np.random.get_state(legacy=False)
+        self._numpy = (quick and _mersenne_bytes()) or np.random.get_state(legacy=False)
 
     def restore(self) -> None:
         for generator, state in self._generators:
@@ -66,4 +73,16 @@ class RandomState:
         for device, state in self._devices:
             torch.get_device_module(device).set_rng_state(state, device)
         random.setstate(self._python)
-        np.random.set_state(self._numpy)
+        if isinstance(self._numpy, bytes):
+            words = np.frombuffer(self._numpy, np.uint32)
+            np.random.set_state(("MT19937", words[:-1], int(words[-1]), 0, 0.0))
+        else:
+            np.random.set_state(self._numpy)
+
+
+def _mersenne_bytes() -> bytes | None:
+    """The 624 words and the position, in 1 us; numpy's get_state takes 60."""
+    generator = np.random.get_bit_generator()  # type: ignore[attr-defined]
+    if type(generator) is not np.random.MT19937:
+        return None
+    return ctypes.string_at(generator.ctypes.state_address, 4 * 625)

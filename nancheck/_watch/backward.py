@@ -84,8 +84,8 @@ def _end(begun: _Pass, keeps_graph: bool) -> None:
     if not reached or not recording.snapshots:
         return  # some other model's loss, or the optimizer stepped during backward
     recording.note_backward(begun.losses, keeps_graph)
-    if not recording.scaled and not any(watch.optimizers() for watch in recording.snapshots):
-        judging.judge_without_optimizer(recording, keeps_graph)
+    if not recording.scaled and not any(w.expects_optimizer() for w in recording.snapshots):
+        judging.judge_without_optimizer(recording, goes_on=keeps_graph)
 
 
 @_torch.compiled_through

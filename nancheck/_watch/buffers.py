@@ -1,5 +1,6 @@
 """A model's buffers: copied before each step, and checked after it."""
 
+import weakref
 from collections import defaultdict
 from collections.abc import Iterable
 from operator import is_
@@ -26,8 +27,9 @@ class Buffer(NamedTuple):
 
 
 class Snapshot:
-    def __init__(self, buffers: list[Buffer], copies: list[Tensor]) -> None:
+    def __init__(self, buffers: list[Buffer], copies: list[Tensor], lazy: list[nn.Module]) -> None:
         self.buffers, self.copies = buffers, copies
+        self._lazy = lazy  # normalisation layers whose buffers did not exist yet
 
     def copy_of(self, name: str) -> Tensor | None:
         pairs = zip(self.buffers, self.copies, strict=True)
@@ -43,6 +45,8 @@ class Snapshot:
                 else:
                     tensor.data = copy.clone()
             buffer.owner[buffer.key] = tensor
+        for module in self._lazy:
+            module.reset_running_stats()  # type: ignore[operator]
 
 
 class Spoiled(NamedTuple):
@@ -58,12 +62,15 @@ class Buffers:
         self._groups: list[list[Tensor]] = []
         self._checked: list[Buffer] = []
         self._large: list[Buffer] = []
+        self._lazy = weakref.WeakSet[nn.Module]()
+        self._unborn = False  # some buffer is lazy, and will change with no change of identity
         self._changing: set[str] = set()
         self._large_records: dict[str, list[float]] = {}
         self._known: dict[str, tuple[float, float]] | None = None  # non-finite and NaN counts
         self.ids: set[int] = set()
 
-    def refresh(self, modules: Iterable[tuple[str, nn.Module]]) -> None:
+    def refresh(self, modules: list[tuple[str, nn.Module]]) -> None:
+        self._lazy = weakref.WeakSet(m for _, m in modules if _is_lazy_norm(m))
         owners = ((f"{name}." if name else "", _torch.buffers_of(m)) for name, m in modules)
         self._owners = [(prefix, owner) for prefix, owner in owners if len(owner)]
         self._plan()
@@ -87,7 +94,7 @@ class Buffers:
                 for group in self._groups:
                     fused = group[0].dtype in _FOREACH_TYPES  # one launch for the whole group
                     copies += _torch.foreach_mul(group, 1) if fused else map(torch.clone, group)
-        return Snapshot(self._copied, copies)
+        return Snapshot(self._copied, copies, list(self._lazy))
 
     def write(self, table: Table, sweep: bool) -> tuple[list[Buffer], slice]:
         self._follow_replacements()
@@ -135,12 +142,15 @@ class Buffers:
 
     def _follow_replacements(self) -> None:
         current = self._current()
-        if len(current) != len(self._tensors) or not all(map(is_, current, self._tensors)):
+        same = len(current) == len(self._tensors) and all(map(is_, current, self._tensors))
+        if self._unborn or not same:
             self._plan()
 
     def _plan(self) -> None:
         self._tensors = self._current()
         self.ids = set(map(id, self._tensors))
+        self._unborn = _any_lazy(self._tensors)
+        self._lazy = weakref.WeakSet(filter(_is_lazy_norm, self._lazy))
         alike: dict[tuple[torch.device, torch.dtype], list[Buffer]] = defaultdict(list)
         self._checked, self._large = [], []
         for buffer in self.all():
@@ -154,6 +164,15 @@ class Buffers:
                 (self._checked if copied else self._large).append(buffer)
         self._copied = [buffer for group in alike.values() for buffer in group]
         self._groups = [[buffer.tensor for buffer in group] for group in alike.values()]
+
+
+def _any_lazy(tensors: Iterable[Tensor | None]) -> bool:
+    return any(isinstance(tensor, nn.UninitializedBuffer) for tensor in tensors)
+
+
+def _is_lazy_norm(module: nn.Module) -> bool:
+    lazy = _any_lazy(_torch.buffers_of(module).values())
+    return lazy and hasattr(module, "reset_running_stats")
 
 
 def _counts(record: Records) -> tuple[float, float]:

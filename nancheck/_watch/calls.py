@@ -129,7 +129,9 @@ def _recording_for(probe: Probe, training: bool) -> Recording:
 def _retire_if_over(recording: Recording) -> None:
     """Steps that never reach an optimizer must still be judged, and must not pile up."""
     abandoned = recording.pass_abandoned_calls()
-    given_up = not recording.calls or (recording.discarded and not recording.awaits_backward())
+    # Sharpness-aware training clears its first gradients, but only after using them.
+    discarded = recording.discarded and not recording.weights_moved
+    given_up = not recording.calls or (discarded and not recording.awaits_backward())
     if given_up or recording.is_full():
         judging.judge_and_close(recording)
     elif abandoned:

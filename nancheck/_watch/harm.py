@@ -42,10 +42,13 @@ class Harm:
     buffers: list[Buffer] = field(default_factory=list)  # spoiled by this step
     damage: list[Damage] = field(default_factory=list)  # STATE, UPDATE
     optimizer: Optimizer | None = None
-    scale: float | None = None
     largest_gradient: float | None = None
     finding: Any = None  # these two are the listener's
     symptom: Any = None
+
+    @property
+    def scale(self) -> float | None:
+        return None if self.recording is None else self.recording.scale
 
 
 class Postponed(NamedTuple):
@@ -58,9 +61,14 @@ class Postponed(NamedTuple):
 def deliver(harm: Harm) -> bool:
     """Return whether it was an incident."""
     listener = next(iter(harm.steps)).listener
-    if not listener.investigate(harm):
+    recording = harm.recording
+    follows_from_last = recording is not None and recording.reported
+    if not follows_from_last and not listener.investigate(harm):
         return False
     for watch in harm.steps:
         watch.note_harm()
-    listener.respond(harm)
+    if not follows_from_last:
+        listener.respond(harm)
+        if recording is not None:
+            recording.reported = True
     return True

@@ -8,7 +8,7 @@ from torch import Tensor
 from nancheck._ops.record import NONFINITE, Records
 from nancheck._ops.table import read_stats
 from nancheck._watch.harm import Harm, Sign, deliver
-from nancheck._watch.recording import Recording, Stage
+from nancheck._watch.recording import Recording
 from nancheck._watch.watch import Watch
 from nancheck._watch.weights import Damage
 
@@ -42,7 +42,9 @@ def harms_in(
     for watch, (buffers, slots) in recording.buffer_slots.items():
         now, earlier = watch.buffers.judge(buffers, records[slots], recording.snapshots[watch])
         spoiled += now
-        found_spoiled += [buffer.tensor for buffer in earlier if not watch.explained]
+        found_spoiled += [
+            buffer.tensor for buffer in earlier if buffer.name not in watch.damaged_at_start
+        ]
     recording.buffer_slots = {}
 
     for harm in recording.suspected_harms(records, steps, final=True):
@@ -84,15 +86,17 @@ def judge_and_close(recording: Recording) -> None:
         recording.close()
 
 
-def judge_without_optimizer(recording: Recording, keeps_graph: bool) -> None:
-    """The user's own code applies the gradients, at a moment that nothing announces."""
+def judge_without_optimizer(
+    recording: Recording, *, goes_on: bool = False, updating: bool = False
+) -> None:
+    """The user's own code applies the gradients: right now if `updating`, else at some time."""
     steps = recording.upcoming_steps()
     gradients = Gradients(recording, (p for watch in steps for p in watch.parameters()))
     write_buffers(recording)
     records = recording.log.table.read()
     harm = None
     if bad := gradients.nonfinite(records):
-        if any(watch.optimizers(search_again=True) for watch in steps):
+        if not updating and any(watch.optimizers(search_again=True) for watch in steps):
             for watch in steps:
                 watch.counter.forget_manual_steps()
             return
@@ -108,7 +112,7 @@ def judge_without_optimizer(recording: Recording, keeps_graph: bool) -> None:
         for watch, step in steps.items():
             if watch.sweeping:
                 watch.end_sweep(step)
-        if not (keeps_graph or recording.awaits_backward()) or recording.stage is Stage.CLOSED:
+        if not (goes_on or recording.awaits_backward()):
             recording.close()
 
 

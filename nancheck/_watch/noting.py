@@ -12,10 +12,12 @@ from torch.overrides import TorchFunctionMode
 
 from nancheck import _torch
 from nancheck._faults import contained
+from nancheck._ops.pieces import is_plain
+from nancheck._watch import judging
 from nancheck._watch.functions import FunctionCall, running_function
 from nancheck._watch.recording import MAX_ENTRIES, Recording, Stage, is_scalar
 from nancheck._watch.sites import locate
-from nancheck._watch.tape import Entry, GradientOf, Kind
+from nancheck._watch.tape import Entry, GradientOf, Kind, ParameterAlias
 from nancheck._watch.threads import thread
 from nancheck._watch.trees import tensors_in
 
@@ -25,7 +27,8 @@ class _Use(enum.Enum):
     IGNORED = enum.auto()  # returns no tensor and changes none
     LOOKS = enum.auto()  # turns a value into Python's terms
     TESTS = enum.auto()  # computes, and is how loops check a loss before they give up a step
-    WRITES = enum.auto()  # returns no tensor, but changes one
+    LOADS = enum.auto()  # picks or converts data, which counts as input unless it is on the tape
+    WRITES = enum.auto()  # changes its first argument
     MARKS = enum.auto()  # changes a tensor's attributes or hooks
     GETS_GRADIENT = enum.auto()
     SETS_GRADIENT = enum.auto()
@@ -41,7 +44,9 @@ _USES = {
     "__array__ backward _set_grad_enabled pin_memory share_memory_ record_stream",
     _Use.LOOKS: "item tolist __float__ __format__ __repr__",
     _Use.TESTS: "isnan isinf isfinite ne __ne__ detach",
-    _Use.WRITES: "__setitem__",
+    _Use.LOADS: "__getitem__ index_select narrow select split chunk unbind empty tensor as_tensor "
+    "asarray from_numpy frombuffer new",
+    _Use.WRITES: "__setitem__ __iadd__ __isub__ __imul__ __itruediv__",
     _Use.MARKS: "requires_grad_ retain_grad register_hook register_post_accumulate_grad_hook",
 }
 _USE_BY_NAME = {name: use for use, names in _USES.items() for name in names.split()}
@@ -56,12 +61,11 @@ def _use_of(function: Any) -> _Use:
             return _Use.GETS_GRADIENT if name == "__get__" else _Use.SETS_GRADIENT
         if name == "__get__":
             return _Use.COMPUTES if attribute in _TENSOR_PROPERTIES else _Use.IGNORED
-        return _Use.MARKS
-    if name.startswith("_foreach_") and name.endswith("_"):
-        return _Use.WRITES
+        return _Use.WRITES if attribute == "data" else _Use.MARKS
     if str(getattr(function, "__module__", "")).startswith("torch.distributed"):
         return _Use.IGNORED
-    return _USE_BY_NAME.get(name, _Use.COMPUTES)
+    in_place = name.endswith("_") and not name.endswith("__")
+    return _USE_BY_NAME.get(name, _Use.WRITES if in_place else _Use.COMPUTES)
 
 
 class _NotingMode(TorchFunctionMode):
@@ -113,7 +117,19 @@ def noting_recording() -> Recording | None:
 
 def _touches_the_step(recording: Recording, args: Any, kwargs: Any) -> bool:
     tensors = tensors_in((args, kwargs) if kwargs else args)
-    return any(isinstance(t, nn.Parameter) or recording.tape.value_of(t) for t in tensors)
+    return any(t.requires_grad or _is_known(recording, t) for t in tensors)
+
+
+def _is_known(recording: Recording, tensor: Tensor) -> bool:
+    state = isinstance(tensor, nn.Parameter) or recording.is_buffer(tensor)
+    return state or recording.tape.value_of(tensor) is not None
+
+
+def _is_a_parameter(recording: Recording, written: Any) -> bool:
+    return any(
+        isinstance(t, nn.Parameter) or isinstance(recording.tape.value_of(t), ParameterAlias)
+        for t in tensors_in(written)[:1]
+    )
 
 
 def note_function(recording: Recording, running: FunctionCall) -> bool:
@@ -151,8 +167,15 @@ def _before(function: Any, args: Any, kwargs: Any) -> tuple[Recording, _Use, Ent
         recording.note_look(args[0])
     if use is _Use.LOOKS or (use is _Use.MARKS and not on_tape):
         return None
-    if recording.stage is Stage.GRADIENTS and not _touches_the_step(recording, args, kwargs):
+    # Picking a batch from a data set would otherwise put the whole data set on the tape.
+    optional = recording.stage is Stage.GRADIENTS or use is _Use.LOADS
+    if optional and not _touches_the_step(recording, args, kwargs):
         return None
+    if use is _Use.WRITES and args and _is_a_parameter(recording, args[0]):
+        if recording.backwards and not any(w.counter.has_stepped for w in recording.snapshots):
+            judging.judge_without_optimizer(recording, updating=True)
+            return None
+        recording.weights_moved = True
     return recording, use, recording.new_entry(Kind.OP, function, locate(), args, kwargs)
 
 
@@ -161,9 +184,17 @@ def _after(noted: tuple[Recording, _Use, Entry | None], args: Any, result: Any) 
     recording, use, entry = noted
     if entry is not None:
         _finish(recording, entry, result, use in (_Use.WRITES, _Use.MARKS, _Use.SETS_GRADIENT))
+        if args and isinstance(args[0], nn.Parameter) and _is_alias(result, args[0]):
+            entry.results[0] = alias = ParameterAlias(entry)
+            recording.tape.name(result, alias)
     elif result is not None and recording.tape.value_of(result) is None:
         # A leaf that is no parameter is a copy in a replay, so it is looked up on the tape.
         recording.tape.name(result, GradientOf(recording.tape.value_of(args[0]) or args[0]))
+
+
+def _is_alias(result: Any, parameter: Tensor) -> bool:
+    plain = type(result) is Tensor and is_plain(result) and is_plain(parameter)
+    return plain and result.data_ptr() == parameter.data_ptr()
 
 
 def _finish(recording: Recording, entry: Entry, result: Any, has_effects: bool) -> None:

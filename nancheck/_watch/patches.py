@@ -137,6 +137,9 @@ def _compile(original: Callable[..., Any], module: nn.Module, /, *args: Any, **k
 def _patch_torch(undo: ExitStack) -> None:
     undo.callback(register_optimizer_step_pre_hook(_before_step).remove)
     undo.callback(register_optimizer_step_post_hook(_after_step).remove)
+    ignored = _torch.attributes_that_scripting_ignores()  # torch.jit.script fails on a probe
+    ignored.append(_torch.CALL_OVERRIDE)
+    undo.callback(ignored.remove, _torch.CALL_OVERRIDE)
     _wrap(undo, torch.autograd, "backward", backward.run_backward)
     _wrap(undo, GradScaler, "scale", backward.run_scale)
     _wrap(undo, GradScaler, "unscale_", _unscale)

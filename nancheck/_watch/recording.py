@@ -63,12 +63,15 @@ class Recording:
         self.stage = Stage.FORWARD
         self.outside = watch.settings.outside
         self.log = RecordLog()
-        self.tape = Tape(watch.settings.replay_bytes, self._is_buffer)
+        self.tape = Tape(watch.settings.replay_bytes, self.is_buffer)
         self.snapshots: dict[Watch, Snapshot | None] = {}
         self.calls: deque[Call] = deque()  # those with gradients, but for abandoned ones in front
         self.suspects: list[Suspect] = []
         self.scaled_losses: list[Suspect] | None = None  # since the last backward pass
         self.scaled = False
+        self.scale: float | None = None  # the loss scaler's, known at its step
+        self.reported = False
+        self.weights_moved = False  # by the user's code or the optimizer, during the step
         self.buffer_slots: dict[Watch, tuple[list[Buffer], slice]] = {}
         self.backwards = 0  # that reached a model, since the last update
         self.discarded = False  # gradients were cleared with no update
@@ -76,16 +79,18 @@ class Recording:
         self._abandoned = 0
         self._holders = 1
 
-    def _is_buffer(self, tensor: Tensor) -> bool:
+    def is_buffer(self, tensor: Tensor) -> bool:
         return any(id(tensor) in watch.buffers.ids for watch in self.snapshots)
 
     def join(self, watch: Watch, *, copy_buffers: bool) -> None:
         if self.snapshots.get(watch) is None:
             self.snapshots[watch] = watch.buffers.snapshot() if copy_buffers else None
 
-    def random_state(self) -> RandomState:
+    def random_state(self, *, quick: bool = True) -> RandomState:
         devices = {device for watch in self.snapshots for device in watch.devices}
-        return RandomState(devices, (g for watch in self.snapshots for g in watch.generators))
+        return RandomState(
+            devices, (g for watch in self.snapshots for g in watch.generators), quick=quick
+        )
 
     def new_entry(
         self, kind: Kind, function: Callable[..., Any], site: Site, args: Any, kwargs: Any
@@ -150,6 +155,7 @@ class Recording:
         crowded = self._abandoned >= _MAX_ABANDONED or self.tape.bytes > self.tape.byte_limit / 2
         if self._abandoned and crowded and self.calls and self.calls[0] in self.tape.entries:
             self.tape.drop_before(self.calls[0])
+            self.log.keep_only(set(self.tape.entries))
             self._abandoned = 0
 
     def suspected_harms(
@@ -170,6 +176,12 @@ class Recording:
             if harmful:
                 harms.append(Harm(suspect.sign, steps, self, suspect.slot, suspect.value))
         return iter(harms)
+
+    def can_restore(self, buffers: list[Buffer]) -> bool:
+        copied = {
+            b.name for snapshot in self.snapshots.values() if snapshot for b in snapshot.buffers
+        }
+        return all(buffer.name in copied for buffer in buffers)
 
     def upcoming_steps(self) -> dict[Watch, int]:
         return {watch: watch.counter.next for watch in self.snapshots if not watch.closed}

@@ -2,6 +2,7 @@
 
 import enum
 import weakref
+from collections.abc import Container
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -54,7 +55,7 @@ class RecordLog:
         self.labels: list[Label] = []
         self.open = True
         self.gradients_seen = 0
-        self._hooked: list[Visit] = []
+        self._hooked: dict[int, Visit] = {}
         self._scanned: dict[int, tuple[weakref.ref[Tensor], int, int]] = {}
 
     def add(self, role: Role, subject: Visit | str, tensor: Tensor) -> int | None:
@@ -80,19 +81,26 @@ class RecordLog:
         """Record a module's output now, and its gradient when that arrives."""
         node = tensor.grad_fn
         if node is not None:
-            hook = _GradientHook(self, len(self._hooked), tensor.output_nr)
-            self._hooked.append(visit)
+            hook = _GradientHook(self, id(visit), tensor.output_nr)
+            self._hooked[id(visit)] = visit
             node.register_prehook(hook)
             if outermost:
                 visit.call.hooks.append(weakref.ref(hook))
         return self.add(Role.OUTPUT, visit, tensor)
 
     def add_gradient(self, index: int, gradient: Tensor) -> None:
-        visit = self._hooked[index]
+        visit = self._hooked.get(index)
+        if visit is None:
+            return
         visit.call.got_gradient = True
         self.gradients_seen += 1
         if len(self.labels) < MAX_LABELS:
             self.labels.append((Role.GRADIENT, visit, self.table.write(gradient)))
+
+    def keep_only(self, calls: Container[object]) -> None:
+        self.labels = [x for x in self.labels if isinstance(x[1], Visit) and x[1].call in calls]
+        self._hooked = {key: visit for key, visit in self._hooked.items() if visit.call in calls}
+        self._scanned.clear()
 
     def clear(self) -> None:
         self.open = False

@@ -43,6 +43,12 @@ class Value:
         self.last_use: Entry | None = None
 
 
+class ParameterAlias(Value):
+    """The result of `parameter.data` or `parameter.detach()`."""
+
+    __slots__ = ()
+
+
 class GradientOf(Value):
     __slots__ = ("parameter",)
 
@@ -107,6 +113,7 @@ class Tape:
         self.has_gaps = False  # some tensor came from a module's inside, or from unseen code
         self._is_buffer = is_buffer
         self._values: dict[int, tuple[weakref.ref[Tensor], Value]] = {}
+        self.uses_gradients = False
         self.functions: dict[int, Entry] = {}  # by the number of their autograd node
         self._first_node = _torch.next_node_number()
 
@@ -134,6 +141,7 @@ class Tape:
         def to_value(tensor: Tensor, in_object: bool) -> Value:
             value = self.value_of(tensor) or self._outside_value(entry, tensor, in_object)
             value.last_use = entry
+            self.uses_gradients |= type(value) is GradientOf
             return value
 
         copier = Copier(Tensor, to_value)

@@ -151,7 +151,10 @@ def _after_closure(update: Update) -> None:
 def _recording_of(update: Update) -> Recording:
     """The forward pass may have run on another thread, or not at all."""
     recordings = (watch.recording for watch in update.watches if watch.recording is not None)
-    recording = next(recordings, None) or Recording(update.watches[0])
+    recording = next(recordings, None)
+    if recording is None and thread.runner is not None:
+        recording = open_recording()  # the model's own forward makes the update
+    recording = recording or Recording(update.watches[0])
     for watch in update.watches:
         if watch not in recording.snapshots:
             watch.settle()
@@ -167,6 +170,7 @@ def _judge(update: Update) -> None:
     if first:
         fresh = recording.backwards > 0
         update.steps = {w: w.counter.attempt(update.optimizer, fresh) for w in update.watches}
+    recording.weights_moved |= not first
     try:
         judge_waiting_calls(wait=True)
         _judge_step(update, recording, first)
@@ -198,14 +202,14 @@ def _judge_step(update: Update, recording: Recording, first: bool) -> None:
     largest = float(records[gradients.slots, ABSMAX].max(initial=0.0))
     if scale and flags is None:
         largest /= scale
-    update.largest_gradient = largest
+    update.largest_gradient, recording.scale = largest, scale
     harm = None
     if bad := gradients.nonfinite(records):
         # A scaler skips unless it has already looked, and something spoiled the gradients since.
         skips = scaler is not None and (flags is None or any(found))
         sign = Sign.SKIP if skips else Sign.GRADIENT
         harm = Harm(sign, update.steps, recording, parameters=bad, checked=gradients.parameters)
-        harm.optimizer, harm.scale = optimizer, scale
+        harm.optimizer = optimizer
         if _deliver_postponed(update, recording):
             return
     _note_skip(update, recording, harm is not None and harm.sign is Sign.SKIP)
@@ -262,7 +266,6 @@ def _postpone(
         return
     sign = Sign.GRADIENT if scale is None else Sign.SKIP
     harm = Harm(sign, update.steps, recording, parameters=bad, checked=waiting.parameters)
-    harm.scale = scale
     if watch.listener.investigate(harm):
         snapshots = [s for s in recording.snapshots.values() if s is not None]
         watch.postponed = Postponed(harm, _undo_for(update.optimizer, snapshots))
@@ -289,7 +292,7 @@ def _deliver_postponed(update: Update, recording: Recording) -> bool:
     if postponed is None or recording.backwards:
         return False
     try:
-        return deliver(replace(postponed.harm, recording=None))
+        return deliver(postponed.harm)
     except NonFiniteError:
         postponed.undo()
         raise

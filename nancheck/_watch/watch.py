@@ -1,5 +1,6 @@
 """What nancheck keeps about one model between steps."""
 
+import itertools
 import weakref
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol
@@ -73,7 +74,8 @@ class Watch:
         self.last_clean_sweep: int | None = None
         self.links_inside = False
         self.harmed = False  # since the last step began
-        self.explained: set[int] = set()  # tensors whose damage follows from a known incident
+        self.explained: set[str | None] = set()  # whose damage follows from a known incident
+        self.damaged_at_start: set[str | None] = set()
 
         self._uses.update(dict.fromkeys(settings.optimizers, True))
         self.refresh()
@@ -140,6 +142,9 @@ class Watch:
                 self.uses(optimizer)
         return [optimizer for optimizer, used in self._uses.items() if used]
 
+    def expects_optimizer(self) -> bool:
+        return self.counter.has_stepped or bool(self.optimizers())
+
     def known_optimizers(self) -> list[Optimizer]:
         return [optimizer for optimizer, used in self._uses.items() if used]
 
@@ -157,7 +162,9 @@ class Watch:
         if self._known_damage is None:
             # A checkpoint may be loaded after `install`, so this is the first look that counts.
             self._known_damage = KnownDamage()
-            self._known_damage.news(find_damage(self.parameters(), ()))
+            found = find_damage(self.state(), ())
+            self._known_damage.news(found)
+            self.damaged_at_start = self._names_of(found)
         self.settle()
 
     def end_sweep(self, step: int) -> None:
@@ -177,7 +184,14 @@ class Watch:
             self.harmed = False
             found = find_damage(self.state(), self.known_optimizers())
             self._known_damage.news(found)
-            self.explained = {id(damage.tensor) for damage in found}
+            self.explained = self._names_of(found)
+
+    def _names_of(self, found: list[Damage]) -> set[str | None]:
+        if not found or self.model is None:
+            return set()
+        named = itertools.chain(self.model.named_parameters(), self.model.named_buffers())
+        names = {id(tensor): inventory.clean_name(name) for name, tensor in named}
+        return {names.get(id(damage.tensor)) for damage in found}
 
     def new_damage(self, step: int) -> list[Damage]:
         """Read the parameters and the optimizers' state, and return what has become worse."""
@@ -188,8 +202,9 @@ class Watch:
             self._known_damage = KnownDamage()
             self._known_damage.news([damage for damage in found if damage.state is None])
         news = self._known_damage.news(found)
-        if not found:
-            self.explained.clear()
+        if self.explained:
+            self.explained &= self._names_of(found + find_damage(self.state(), ()))
+            self.explained -= self.damaged_at_start
         if not news and not self.explained:
             self.last_clean_sweep = step
         return news

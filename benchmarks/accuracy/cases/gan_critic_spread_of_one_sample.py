@@ -1,5 +1,5 @@
 """The critic appends the batch's standard deviation to its features, and the fourth batch has
-one sample. Both optimizers' steps count: six come before this one.
+one sample. The two optimizers share each step.
 
 Modelled on https://github.com/bbldCVer/EDEN/issues/11
 """
@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 STEPS = 5
-EXPECT = {"phase": "forward", "module": "critic.1", "op": ("std",), "step": 6}
+EXPECT = {"phase": "forward", "module": "critic.1", "op": ("std",), "step": 3}
 
 
 class BatchSpread(nn.Module):

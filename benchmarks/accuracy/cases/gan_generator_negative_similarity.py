@@ -1,6 +1,6 @@
 """A GAN's generator also maximises a fractional power of its correlation with the target, as
-MS-SSIM does. The third target is inverted, so the base is negative. Both optimizers' steps
-count: five come before this one.
+MS-SSIM does. The third target is inverted, so the base is negative. The two optimizers share
+each step.
 
 Modelled on https://github.com/VainF/pytorch-msssim/issues/7
 """
@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 STEPS = 4
-EXPECT = {"phase": "loss", "module": None, "op": ("pow",), "step": 5}
+EXPECT = {"phase": "loss", "module": None, "op": ("pow",), "step": 2}
 
 
 def similarity(restored, clean):

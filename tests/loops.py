@@ -1,0 +1,97 @@
+"""Small models and training loops that the tests share."""
+
+import math
+import random
+
+import numpy as np
+import torch
+from torch import nn
+
+import nancheck
+
+NAN, INF = math.nan, math.inf
+
+
+class Trap(nn.Module):
+    """Harmless until it is armed; then it takes the logarithm of a negative number."""
+
+    armed = False
+
+    def forward(self, x):
+        return x + 0 * torch.log(x.abs() + 1 - 2 * self.armed * (x.abs() + 1))
+
+
+class Block(nn.Module):
+    def __init__(self, width=4):
+        super().__init__()
+        self.linear, self.norm = nn.Linear(width, width), nn.BatchNorm1d(width)
+        self.trap, self.drop = Trap(), nn.Dropout(0.2)
+
+    def forward(self, x):
+        return x + self.drop(self.norm(self.trap(self.linear(x))))
+
+
+class Net(nn.Module):
+    def __init__(self, depth=3):
+        super().__init__()
+        self.blocks = nn.ModuleList(Block() for _ in range(depth))
+        self.head = nn.Linear(4, 1)
+
+    def forward(self, x):
+        for block in self.blocks:
+            x = block(x)
+        return self.head(x)
+
+
+class Fn(nn.Module):
+    """A module around a function."""
+
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, *args, **kwargs):
+        return self.function(*args, **kwargs)
+
+
+def sgd(model, **options):
+    return torch.optim.SGD(model.parameters(), **{"lr": 0.01, **options})
+
+
+def watch(model, *args, **options):
+    return nancheck.install(model, *args, **{"on_incident": "warn", "directory": None, **options})
+
+
+def step(model, optimizer, batch=None, scaler=None):
+    optimizer.zero_grad()
+    loss = model(torch.randn(8, 4) if batch is None else batch).square().mean()
+    if scaler is None:
+        loss.backward()
+        optimizer.step()
+    else:
+        scaler.scale(loss).backward()
+        scaler.step(optimizer)
+        scaler.update()
+    return loss.item()
+
+
+def where(monitor):
+    """The one incident's step, phase, module and op."""
+    (incident,) = monitor.incidents
+    return incident.step, incident.phase, incident.module, incident.op
+
+
+def fingerprint(model, *optimizers):
+    """Everything that watching must not change, as bytes."""
+    tensors = [*model.state_dict().values(), torch.get_rng_state()]
+    tensors += [p.grad for p in model.parameters() if p.grad is not None]
+    for optimizer in optimizers:
+        tensors += [t for s in optimizer.state.values() for t in s.values() if torch.is_tensor(t)]
+    raw = [t.detach().to_dense().flatten().contiguous().view(torch.uint8) for t in tensors]
+    return [t.numpy().tobytes() for t in raw], random.getstate(), np.random.get_state()[1].tobytes()
+
+
+def reseed():
+    torch.manual_seed(0)
+    random.seed(0)
+    np.random.seed(0)
