@@ -1,0 +1,44 @@
+"""The examples run as a user would run them, on real models."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+
+
+def run(name):
+    script = ROOT / "examples" / name
+    return subprocess.run([sys.executable, script], capture_output=True, text=True)
+
+
+def saved_report():
+    (path,) = Path("nancheck-reports").glob("*/report.txt")
+    return path.read_text()
+
+
+def test_the_quickstart_prints_the_readmes_report():
+    result = run("quickstart.py")
+    assert result.returncode == 0
+    assert result.stdout == saved_report()
+    assert result.stdout.replace(f"{ROOT}/", "") in (ROOT / "README.md").read_text()
+
+
+def test_flan_t5():
+    result = run("flan_t5_float16.py")
+    assert "NonFiniteError" in result.stderr, result.stderr
+    report = saved_report()
+    assert report in result.stderr
+    assert "overflow in `encoder.block.6.layer.1.DenseReluDense.wo` (Linear), forward" in report
+    assert "hidden_states = self.wo(hidden_states)" in report
+    assert "`mm` took" in report
+
+
+def test_unstable_resnet():
+    result = run("unstable_resnet.py")
+    assert "NonFiniteError" in result.stderr, result.stderr
+    report = saved_report()
+    assert "float16 overflow in `layer2.1.relu` (UnstableReLU, second call), forward" in report
+    assert "grown = torch.exp(x * self.scale)" in report
+    assert "`exp` took" in report
+    assert "20 buffers (restored)" in report
