@@ -21,7 +21,7 @@ void read_steps(int64_t begin, int64_t end, void* context) {
   for (int64_t step = begin; step < end; ++step) {
     for (int i = 0; i < 4; ++i) {
       const char* address = data + step * kStep + i * sizeof(Line);
-      __builtin_prefetch(address + 4096);
+      __builtin_prefetch(address + 8192);
       Line line;
       std::memcpy(&line, address, sizeof line);
       bits[i] ^= line;

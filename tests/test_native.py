@@ -52,7 +52,7 @@ def views():
     choose = random.Random(0)
     for dtype in FLOATS:
         yield from (spoiled(length, dtype=dtype) for length in range(270))
-        yield from (spoiled(n // dtype.itemsize + 1, dtype=dtype) for n in (2**14, 2**20))
+        yield from (spoiled(n // dtype.itemsize + 1, dtype=dtype) for n in (2**15, 2**20))
         yield spoiled(70, 9000, dtype=dtype)[:, 3:]
         yield spoiled(3000, 200, dtype=dtype)[:, 1:].T
         yield from (spoiled(300, dtype=torch.float64).mul(s).to(dtype) for s in (1e-41, 1e-6, 1e30))

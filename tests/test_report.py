@@ -48,7 +48,7 @@ error: float16 overflow in `1` (Grow, second call), forward, step 12, micro-batc
              output of `1`        1 to 20.1
              output of `1`        2.72 with 2 inf
    = help: compute `exp` in float32 and keep its result in float32, or keep its input at or below 11"""
-    )  # noqa: E501
+    )
 
 
 def test_no_samples_are_named_when_the_batch_is_not_first():

@@ -46,7 +46,7 @@ def test_every_short_length_at_every_offset(dtype):
 
 
 @all_floats
-@pytest.mark.parametrize("boundary", [16 * 1024, 256 * 1024, 512 * 1024])
+@pytest.mark.parametrize("boundary", [32 * 1024, 256 * 1024, 512 * 1024])
 def test_lengths_around_blocks_and_chunks(dtype, boundary):
     for extra in (-1, 0, 1):
         values = torch.rand(boundary // dtype.itemsize + extra)

@@ -16,10 +16,9 @@ struct Avx2 {
   using Halves = Vector<uint16_t, kBytes>;
   using Floats = Vector<float, kBytes>;
 
-  static void widen_halves(Halves lanes, Floats& low, Floats& high) {
-    const auto bits = reinterpret<__m256i>(lanes);
-    low = _mm256_cvtph_ps(_mm256_castsi256_si128(bits));
-    high = _mm256_cvtph_ps(_mm256_extracti128_si256(bits, 1));
+  static void widen_halves(const char* address, Floats& low, Floats& high) {
+    low = _mm256_cvtph_ps(load<__m128i>(address));
+    high = _mm256_cvtph_ps(load<__m128i>(address + 16));
   }
 
   static Halves widen_bytes(const char* address) {

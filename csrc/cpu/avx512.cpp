@@ -17,10 +17,9 @@ struct Avx512 {
   using Floats = Vector<float, kBytes>;
 
   // The all-ones masks cost nothing; without them GCC 12 warns inside its own header.
-  static void widen_halves(Halves lanes, Floats& low, Floats& high) {
-    const auto bits = reinterpret<__m512i>(lanes);
-    low = _mm512_maskz_cvtph_ps(0xffff, _mm512_maskz_extracti64x4_epi64(0xff, bits, 0));
-    high = _mm512_maskz_cvtph_ps(0xffff, _mm512_maskz_extracti64x4_epi64(0xff, bits, 1));
+  static void widen_halves(const char* address, Floats& low, Floats& high) {
+    low = _mm512_maskz_cvtph_ps(0xffff, load<__m256i>(address));
+    high = _mm512_maskz_cvtph_ps(0xffff, load<__m256i>(address + 32));
   }
 
   static Halves widen_bytes(const char* address) {

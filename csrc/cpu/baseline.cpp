@@ -16,8 +16,8 @@ struct Baseline {
   using Floats = Vector<float, kBytes>;
 
 #if defined(__aarch64__)
-  static void widen_halves(Halves lanes, Floats& low, Floats& high) {
-    const auto halves = reinterpret<float16x8_t>(lanes);
+  static void widen_halves(const char* address, Floats& low, Floats& high) {
+    const auto halves = load<float16x8_t>(address);
     low = vcvt_f32_f16(vget_low_f16(halves));
     high = vcvt_high_f32_f16(halves);
   }
@@ -31,8 +31,8 @@ struct Baseline {
     return combine<Fold::kMin>(normal, normal + normal - 0x1p-14f);
   }
 
-  static void widen_halves(Halves lanes, Floats& low, Floats& high) {
-    const auto pairs = reinterpret<Words>(lanes);
+  static void widen_halves(const char* address, Floats& low, Floats& high) {
+    const auto pairs = load<Words>(address);
     low = widen(pairs << 13);
     high = widen(pairs >> 3);
   }

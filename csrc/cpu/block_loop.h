@@ -2,11 +2,11 @@
 //
 // IEEE floats order like their bits, so integer minima and maxima give the extrema with no
 // conversion, and show whether the block holds anything non-finite. Only then, or when a square
-// could leave its range, is the block read again, from L1.
+// could leave its range, is the block read again, from cache.
 //
 // A target provides its vector width, kBytes, and the two conversions that compilers do badly:
-//   widen_halves(lanes, low, high)   float16 lanes to two vectors of floats, in any order and sign
-//   widen_bytes(address)             kBytes / 2 bytes to 16-bit lanes
+//   widen_halves(address, low, high)   float16 lanes to two vectors of floats, any order or sign
+//   widen_bytes(address)               kBytes / 2 bytes to 16-bit lanes
 #pragma once
 
 namespace nancheck::cpu {
@@ -90,6 +90,9 @@ class BlockLoop {
   // so near underflow that the squares lost below it matter.
   static constexpr int kSafeExponent = sizeof(Real) == 8 ? 480 : 48;
 
+  // The loop does enough work per line that the processor's own look-ahead falls short.
+  static constexpr int64_t kPrefetchBytes = 8192;
+
   enum class Look { kFirst, kMasked, kScaled };
 
   struct Tally {
@@ -119,7 +122,8 @@ class BlockLoop {
   }
 
   template <Look Kind, int Chain>
-  __attribute__((always_inline)) static void add(Lanes lanes, Tally& tally) {
+  __attribute__((always_inline)) static void add(const char* address, Tally& tally) {
+    Lanes lanes = load_lanes(address);
     if constexpr (Kind != Look::kFirst) {
       const auto magnitude = reinterpret<SignedLanes>(lanes & Format::kMagnitude);
       constexpr auto kInf = static_cast<SignedLane>(Format::kInf);
@@ -142,7 +146,9 @@ class BlockLoop {
     } else {
       Reals low, high;
       if constexpr (kHalfLayout) {
-        Target::widen_halves(lanes, low, high);
+        // Converting straight from memory spares the vector units a shuffle.
+        constexpr bool kAsStored = Kind == Look::kFirst && kElementBytes == 2;
+        Target::widen_halves(kAsStored ? address : reinterpret_cast<char*>(&lanes), low, high);
       } else {
         const auto pairs = reinterpret<Vector<uint32_t, Target::kBytes>>(lanes);
         low = reinterpret<Reals>(pairs << 16);
@@ -181,19 +187,19 @@ class BlockLoop {
     tally.scale = scale;
     int64_t left = count * kElementBytes;
     for (; left >= 4 * kStepBytes; left -= 4 * kStepBytes, data += 4 * kStepBytes) {
-      if constexpr (Kind == Look::kFirst) prefetch(data);
-      add<Kind, 0>(load_lanes(data), tally);
-      add<Kind, 1>(load_lanes(data + kStepBytes), tally);
-      add<Kind, 2>(load_lanes(data + 2 * kStepBytes), tally);
-      add<Kind, 3>(load_lanes(data + 3 * kStepBytes), tally);
+      if constexpr (Kind == Look::kFirst) prefetch(data, kPrefetchBytes, 4 * kStepBytes);
+      add<Kind, 0>(data, tally);
+      add<Kind, 1>(data + kStepBytes, tally);
+      add<Kind, 2>(data + 2 * kStepBytes, tally);
+      add<Kind, 3>(data + 3 * kStepBytes, tally);
     }
     for (; left >= kStepBytes; left -= kStepBytes, data += kStepBytes) {
-      add<Kind, 0>(load_lanes(data), tally);
+      add<Kind, 0>(data, tally);
     }
     if (left > 0) {
       char padded[kStepBytes] = {};  // zeros change nothing in a tally
       std::memcpy(padded, data, left);
-      add<Kind, 1>(load_lanes(padded), tally);
+      add<Kind, 1>(padded, tally);
     }
 
     Summary summary{};
@@ -210,15 +216,6 @@ class BlockLoop {
       summary.neginfs = fold<Fold::kSum>(tally.neginfs);
     }
     return summary;
-  }
-
-  // The loop does enough work per line that the processor's own look-ahead falls short.
-  __attribute__((always_inline)) static void prefetch(const char* data) {
-    constexpr uintptr_t kAhead = 4096, kLine = 64;
-    for (uintptr_t line = 0; line < 4 * kStepBytes; line += kLine) {
-      __builtin_prefetch(
-          reinterpret_cast<char*>(reinterpret_cast<uintptr_t>(data) + kAhead + line));
-    }
   }
 
   static double norm(const char* data, int64_t count, const Summary& summary) {

@@ -11,9 +11,9 @@
 
 namespace nancheck::cpu {
 
-// A block stays in a 32 KiB L1 cache for a second look, and is short enough that no 16-bit lane
+// A block stays in cache for a second look, and is short enough that no 16-bit lane
 // counter wraps and no float32 sum of squares drifts by more than 1e-4.
-inline constexpr int64_t kBlockBytes = 16 * 1024;
+inline constexpr int64_t kBlockBytes = 32 * 1024;
 
 // The record of `count` adjacent elements, at any alignment, filling at most one block.
 using ScanBlock = Record (*)(const char* data, int64_t count);

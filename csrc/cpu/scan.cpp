@@ -3,6 +3,7 @@
 #include <cstring>
 
 #include "isa.h"
+#include "prefetch.h"
 #include "subnormals.h"
 #include "threads.h"
 
@@ -11,6 +12,11 @@ namespace {
 
 // Shorter runs are first copied together: that is cheaper than folding the lanes after each.
 constexpr int64_t kLongRunBytes = 4096;
+// The copy and its source then share L1.
+constexpr int64_t kGatherBytes = 8192;
+
+// The processor's own prefetcher does not follow the jumps between short runs.
+constexpr int64_t kRunsAhead = 4;
 
 // Walks the runs of the innermost dimension, from a given element on.
 class Cursor {
@@ -56,9 +62,11 @@ void gather(const Layout& layout, Cursor& cursor, int64_t count, char* to) {
                     : size == 2 ? copy_strided<2>
                     : size == 4 ? copy_strided<4>
                                 : copy_strided<8>;
+  const int64_t lookahead = layout.ndim > 1 ? kRunsAhead * layout.dims[1].stride * size : 0;
   while (count > 0) {
     const int64_t run = std::min(count, cursor.left_in_run());
     if (stride == 1) {
+      prefetch(cursor.address(), lookahead, run * size);
       std::memcpy(to, cursor.address(), run * size);
     } else {
       copy(to, cursor.address(), run, stride);
@@ -82,10 +90,10 @@ Record scan_chunk(const Layout& layout, int64_t first, int64_t count) {
   }
 
   const bool long_runs = layout.dims[0].stride == 1 && layout.dims[0].size * size >= kLongRunBytes;
-  alignas(64) char gathered[kBlockBytes];
+  alignas(64) char gathered[kGatherBytes];
   Cursor cursor(layout, first);
   while (count > 0) {
-    int64_t taken = std::min(block, count);
+    int64_t taken = std::min(long_runs ? block : kGatherBytes / size, count);
     if (long_runs) {
       taken = std::min(taken, cursor.left_in_run());
       merge(record, scan_block(cursor.address(), taken));

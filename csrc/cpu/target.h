@@ -8,6 +8,7 @@
 #include <type_traits>
 
 #include "isa.h"
+#include "prefetch.h"
 
 #define NANCHECK_PRAGMA(...) _Pragma(#__VA_ARGS__)
 
