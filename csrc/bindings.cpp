@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "cpu/isa.h"
+#include "cpu/scale.h"
 #include "cpu/scan.h"
 #include "cpu/threads.h"
 #include "dlpack_abi.h"
@@ -81,13 +82,35 @@ std::optional<Layout> readable_layout(py::handle tensor) {
   }
 }
 
-void scan(const Layout* layouts, int64_t count, Record* records) {
+template <class Work>
+void without_gil_if_long(const Layout* layouts, int64_t count, Work work) {
   int64_t bytes = 0;
   for (int64_t i = 0; i < count; ++i) bytes += layouts[i].bytes();
   std::optional<py::gil_scoped_release> released;
   if (bytes >= kReleaseGilBytes) released.emplace();
-  cpu::scan(layouts, count, records);
+  work();
 }
+
+// One layout for each tensor; an empty one stands in for each that is declined.
+struct Batch {
+  Batch(const py::sequence& sequence, bool to_scale) : tensors(sequence) {
+    layouts.reserve(tensors.size());
+    for (const py::handle tensor : tensors) {
+      std::optional<Layout> layout = readable_layout(tensor);
+      if (!layout || (to_scale && !layout->scalable())) {
+        declined.push_back(size());
+        layout.emplace().count = 0;
+      }
+      layouts.push_back(*layout);
+    }
+  }
+
+  int64_t size() const { return static_cast<int64_t>(layouts.size()); }
+
+  py::tuple tensors;  // keeps them alive while the GIL is released
+  std::vector<Layout> layouts;
+  std::vector<int64_t> declined;
+};
 
 class Rows {
  public:
@@ -103,27 +126,29 @@ class Rows {
   bool write(int64_t slot, py::handle tensor) {
     Record* row = rows(slot, 1);
     const std::optional<Layout> layout = readable_layout(tensor);
-    if (layout) scan(&*layout, 1, row);
+    if (layout) without_gil_if_long(&*layout, 1, [&] { cpu::scan(&*layout, 1, row); });
     return layout.has_value();
   }
 
-  std::vector<int64_t> write_many(int64_t first_slot, const py::sequence& sequence) {
-    const py::tuple tensors(sequence);  // keeps them alive while the GIL is released
-    const auto count = static_cast<int64_t>(tensors.size());
-    Record* first_row = rows(first_slot, count);
-    std::vector<Layout> layouts;
-    std::vector<int64_t> declined;
-    layouts.reserve(count);
-    for (const py::handle tensor : tensors) {
-      std::optional<Layout> layout = readable_layout(tensor);
-      if (!layout) {
-        declined.push_back(static_cast<int64_t>(layouts.size()));
-        layout.emplace().count = 0;
+  std::vector<int64_t> write_many(int64_t first_slot, const py::sequence& tensors) {
+    const Batch batch(tensors, /*to_scale=*/false);
+    Record* first_row = rows(first_slot, batch.size());
+    without_gil_if_long(batch.layouts.data(), batch.size(),
+                        [&] { cpu::scan(batch.layouts.data(), batch.size(), first_row); });
+    return batch.declined;
+  }
+
+  std::vector<int64_t> scale_many(const py::sequence& tensors, double factor) {
+    const Batch batch(tensors, /*to_scale=*/true);
+    Record* first_row = rows(0, batch.size());
+    // Threads must not race for shared memory, so then the tensors take turns.
+    const int64_t together = any_overlap(batch.layouts) ? 1 : batch.size();
+    without_gil_if_long(batch.layouts.data(), batch.size(), [&] {
+      for (int64_t i = 0; i < batch.size(); i += together) {
+        cpu::scale(&batch.layouts[i], together, factor, first_row + i);
       }
-      layouts.push_back(*layout);
-    }
-    scan(layouts.data(), count, first_row);
-    return declined;
+    });
+    return batch.declined;
   }
 
  private:
@@ -154,5 +179,6 @@ PYBIND11_MODULE(_C, module) {
   py::class_<Rows>(module, "Rows")
       .def(py::init<const py::buffer&>())
       .def("write", &Rows::write)
-      .def("write_many", &Rows::write_many);
+      .def("write_many", &Rows::write_many)
+      .def("scale_many", &Rows::scale_many);
 }

@@ -1,5 +1,6 @@
 #include "layout.h"
 
+#include <algorithm>
 #include <utility>
 
 namespace nancheck {
@@ -37,6 +38,19 @@ int64_t Layout::extent() const {
   int64_t last = 0;
   for (int i = 0; i < ndim; ++i) last += (dims[i].size - 1) * dims[i].stride;
   return last + 1;
+}
+
+bool any_overlap(std::vector<Layout> layouts) {
+  const auto start = [](const Layout& layout) { return reinterpret_cast<uintptr_t>(layout.data); };
+  std::sort(layouts.begin(), layouts.end(),
+            [&](const Layout& a, const Layout& b) { return start(a) < start(b); });
+  uintptr_t end = 0;
+  for (const Layout& layout : layouts) {
+    if (layout.count == 0) continue;
+    if (start(layout) < end) return true;
+    end = start(layout) + layout.bytes();
+  }
+  return false;
 }
 
 std::optional<Layout> make_layout(void* data, Dtype dtype, int parts, int ndim,

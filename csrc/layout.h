@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <vector>
 
 #include "formats.h"
 
@@ -26,11 +27,15 @@ struct Layout {
   double copies = 1;   // how often broadcasting repeats each of them
 
   bool dense() const { return ndim == 0 || (ndim == 1 && dims[0].stride == 1); }
+  bool scalable() const { return dense() && copies == 1 && size_of(dtype) > 1; }
   int64_t bytes() const { return count * size_of(dtype); }
 
   // Elements from the first to just past the last.
   int64_t extent() const;
 };
+
+// Whether any two of these dense layouts share memory.
+bool any_overlap(std::vector<Layout> layouts);
 
 // `parts` is 2 for a complex tensor, whose strides count pairs of `dtype`, and otherwise 1.
 std::optional<Layout> make_layout(void* data, Dtype dtype, int parts, int ndim,

@@ -31,3 +31,6 @@ class Rows:
 
     def write_many(self, first_slot: int, tensors: Sequence[torch.Tensor], /) -> list[int]:
         """Return the indices of the declined tensors, whose rows hold the empty record."""
+
+    def scale_many(self, tensors: Sequence[torch.Tensor], factor: float, /) -> list[int]:
+        """Multiply in place, and record the results from slot 0. Also declines gaps and float8."""

@@ -1,20 +1,25 @@
 """Catches NaN and inf in PyTorch training, and says where they were born."""
 
 from nancheck._check import check
+from nancheck._gradients import clip_grad_norm_, unscale_
 from nancheck._incident import Incident, NonFiniteError
 from nancheck._monitor import Monitor, install
 from nancheck._ops import library as _library  # noqa: F401  (registers torch.ops.nancheck)
 from nancheck._ops.record import Stats
+from nancheck._scaler import GradScaler
 from nancheck._stats import stats
 from nancheck._version import __version__
 
 __all__ = [
+    "GradScaler",
     "Incident",
     "Monitor",
     "NonFiniteError",
     "Stats",
     "__version__",
     "check",
+    "clip_grad_norm_",
     "install",
     "stats",
+    "unscale_",
 ]

@@ -2,8 +2,10 @@
 
 from typing import TypeVar
 
+import torch
 from torch import Tensor
 
+from nancheck._watch import compiled as _compiled  # noqa: F401  (registers the operators)
 from nancheck._watch.checks import record_check
 
 Checked = TypeVar("Checked", bound=Tensor)
@@ -19,5 +21,8 @@ def check(tensor: Checked, name: str) -> Checked:
         raise TypeError(f"nancheck.check: `tensor` must be a tensor; got a {type(tensor).__name__}")
     if not isinstance(name, str):
         raise TypeError(f"nancheck.check: `name` must be a string; got a {type(name).__name__}")
-    record_check(tensor, name)
+    if not torch.compiler.is_compiling():
+        record_check(tensor, name)
+    elif not torch.compiler.is_exporting():  # an exported program must run without nancheck
+        torch.ops.nancheck.check(tensor.detach(), name)
     return tensor

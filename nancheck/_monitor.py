@@ -13,7 +13,7 @@ from torch import nn
 from torch.amp import GradScaler
 from torch.optim import Optimizer
 
-from nancheck import _arguments, _faults
+from nancheck import _arguments, _faults, _torch
 from nancheck._diagnosis import evidence
 from nancheck._diagnosis.diagnose import diagnose
 from nancheck._diagnosis.finding import Finding
@@ -209,6 +209,7 @@ def install(
         if watch.model is model:
             _uninstall(watch)
     monitor = Monitor(model, settings, responder)
+    _torch.forget_compiled_code()
     if outside:
         patches.acquire()
         # Runs once: at `close`, or when the model is dropped without one.

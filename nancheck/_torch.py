@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch._library.effects import EffectType
 from torch.amp.grad_scaler import OptState
 from torch.autograd.graph import Node
 from torch.overrides import TorchFunctionMode
@@ -21,6 +22,7 @@ Operator = Any  # a torch._ops.OpOverload
 without_torch_function = torch._C.DisableTorchFunction
 negated_view = torch._neg_view
 foreach_mul = torch._foreach_mul
+foreach_mul_ = torch._foreach_mul_
 foreach_norm = torch._foreach_norm
 in_func_transform = torch._C._are_functorch_transforms_active
 is_func_wrapper = torch._C._functorch.is_functorch_wrapped_tensor
@@ -152,6 +154,11 @@ class DispatchMode(TorchDispatchMode):
         return False
 
 
+def keep_in_order(library: torch.library.Library, name: str) -> None:
+    """The compiler then neither drops nor reorders an operator that returns nothing."""
+    library._register_effectful_op(name, EffectType.ORDERED)
+
+
 def below_autograd() -> AbstractContextManager[None]:
     return torch._C._AutoDispatchBelowAutograd()
 
@@ -172,6 +179,10 @@ def buffers_of(module: nn.Module) -> dict[str, Tensor | None]:
     return module._buffers
 
 
+def own_parameters(module: nn.Module) -> dict[str, Any]:
+    return module._parameters
+
+
 def attributes_that_scripting_ignores() -> list[str]:
     return torch.jit._recursive.ignored_attributes
 
@@ -181,6 +192,38 @@ def unwrap_compiled(module: nn.Module) -> nn.Module | None:
 
 
 # Tracing and compilation
+
+
+# Before 2.13, Dynamo turns a tensor with a hook into a view that must not be written to.
+TRACED_HOOKS_FORBID_WRITES = torch.__version__ < "2.13"
+_NO_HOOK = -1
+
+
+def make_dynamo_call(module: nn.Module, wanted: bool) -> None:
+    """Dynamo goes straight to `forward` unless it sees a hook. This flag, for a hook that does not
+    exist, makes it go through `__call__`; nothing else reads it, so copies may keep it."""
+    if wanted:
+        module._forward_hooks_with_kwargs[_NO_HOOK] = True
+    else:
+        module._forward_hooks_with_kwargs.pop(_NO_HOOK, None)
+
+
+def compiled_wrapper_class() -> Any:
+    """None until something has imported the compiler, which takes a second."""
+    frames = sys.modules.get("torch._dynamo.eval_frame")
+    return getattr(frames, "OptimizedModule", None)
+
+
+def forget_compiled_code() -> None:
+    """Graphs that were traced before a probe existed would never run it."""
+    dynamo: Any = sys.modules.get("torch._dynamo")
+    if dynamo is not None and dynamo.convert_frame.input_codes.seen:
+        dynamo.reset_code_caches()
+
+
+def leave_graph() -> None:
+    """While Dynamo traces, end the graph here, so that what follows runs as Python."""
+    torch._dynamo.graph_break()
 
 
 def is_tracing() -> bool:
@@ -234,6 +277,17 @@ def overflow_flags(scaler: torch.amp.GradScaler, optimizer: object) -> list[Tens
     if state is None or state["stage"] is OptState.READY:
         return None
     return list(state["found_inf_per_device"].values())
+
+
+def set_overflow_flags(
+    scaler: torch.amp.GradScaler, optimizer: object, flags: dict[torch.device, Tensor]
+) -> None:
+    scaler._per_optimizer_states[id(optimizer)]["found_inf_per_device"] = flags
+
+
+def unscales_by_itself(optimizer: object) -> bool:
+    """Fused optimizers take the scale and `found_inf`, and skip on the device."""
+    return bool(getattr(optimizer, "_step_supports_amp_scaling", False))
 
 
 def forget_unscaling(scaler: torch.amp.GradScaler) -> None:

@@ -12,7 +12,7 @@ scorer = runpy.run_path(str(ACCURACY / "score.py"))
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize(("stock_scaler", "every"), [(True, None), (True, 1)])
+@pytest.mark.parametrize(("stock_scaler", "every"), [(False, None), (True, None), (False, 1)])
 @pytest.mark.parametrize("path", CASES, ids=lambda path: path.stem)
 def test_case(path, stock_scaler, every):
     options = Namespace(stock_scaler=stock_scaler, every=every, fields=scorer["FIELDS"])

@@ -2,10 +2,13 @@
 
 import copy
 import gc
+import itertools
 import pickle
 import random
 import subprocess
 import sys
+import threading
+import time
 
 import numpy as np
 import pytest
@@ -280,3 +283,64 @@ def test_a_steps_copies_are_freed_without_the_garbage_collector():
         assert large_tensors() == 0
     finally:
         gc.enable()
+
+
+def test_a_replay_disturbs_no_other_thread():
+    class Server(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.draws = []
+
+        def forward(self, x):
+            time.sleep(0.002)
+            self.draws.append(torch.rand((), dtype=torch.float64).item())
+            return x.log()
+
+    model = Server()
+    monitor = watch(model)
+
+    def serve(value):
+        for _ in range(20):
+            model(torch.tensor([value]))
+
+    workers = [threading.Thread(target=serve, args=(value,)) for value in (1.0, -1.0, 2.0)]
+    for worker in workers:
+        worker.start()
+    for worker in workers:
+        worker.join()
+    assert len(set(model.draws)) == 60
+    assert where(monitor) == (0, "forward", "", "log")
+
+
+@pytest.mark.parametrize("held", ["iterator", "large array"])
+def test_what_a_replay_cannot_copy_it_leaves_alone(held):
+    class Consumer(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.counter, self.array = itertools.count(), np.zeros(2**18)
+
+        def forward(self, x):
+            if held == "iterator":
+                next(self.counter)
+            else:
+                self.array[0] += 1
+            return x.log()
+
+    model = Consumer()
+    with watch(model) as monitor:
+        model(torch.tensor([-1.0]))
+    assert next(model.counter) + model.array[0] == 1
+    assert where(monitor) == (0, "forward", "", None)
+
+
+def test_tensors_can_be_swapped_in_the_middle_of_a_step():
+    model, other = Net(), nn.BatchNorm1d(4)
+    watch(model)
+    pending = model(torch.randn(8, 4))
+    torch.__future__.set_swap_module_params_on_conversion(True)
+    try:
+        other.load_state_dict(nn.BatchNorm1d(4).state_dict())
+        torch.utils.swap_tensors(doubled := pending.detach() * 2, torch.ones(3))
+    finally:
+        torch.__future__.set_swap_module_params_on_conversion(False)
+    assert doubled.tolist() == [1, 1, 1]

@@ -155,6 +155,7 @@ UNREADABLE = {
     "has 0 bytes": lambda: freed(0),
     "freed": lambda: freed(10),
     "has 200": shrunk,
+    "float4": lambda: torch.empty(2, dtype=torch.float4_e2m1fn_x2),
     "lazy module": torch.nn.UninitializedParameter,
     "TwoTensor": lambda: TwoTensor(torch.ones(3), torch.ones(3)),
     "torch.func": lambda: torch._to_functional_tensor(torch.ones(3)),

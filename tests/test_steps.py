@@ -472,3 +472,61 @@ def test_outside_false_does_not_guess_about_the_loss():
     optimizer.step()
     assert where(monitor) == (0, None, None, None)
     assert "came back from the code after the model" in str(monitor.incidents[0])
+
+
+@pytest.mark.parametrize(
+    "is_bad",
+    [torch.isnan, lambda x: math.isnan(x.data.item()), lambda x: not x < 1e9, lambda x: x != x],
+)
+def test_every_way_to_test_a_loss(is_bad):
+    model = Net()
+    with watch(model) as monitor:
+        assert is_bad(model(torch.full((8, 4), NAN)).mean())
+    assert where(monitor) == (0, "input", None, None)
+
+
+def test_a_nan_metric_of_an_evaluation_with_gradients_is_no_loss():
+    model = Net().eval()
+    with watch(model) as monitor:
+        for _ in range(3):
+            assert math.isnan(model(torch.randn(8, 4))[:0].mean().item())
+    assert not monitor.incidents
+
+
+def test_autograd_grad_with_an_update_by_hand():
+    model = Net()
+    parameters, monitor = list(model.parameters()), watch(model)
+    for index in range(4):
+        model.blocks[1].trap.armed = index == 2
+        gradients = torch.autograd.grad(loss_of(model), parameters)
+        with torch.no_grad():
+            torch._foreach_sub_(parameters, gradients, alpha=0.01)
+    assert where(monitor) == (2, *IN_TRAP)
+
+
+def test_optimising_the_input():
+    model, image = nn.Linear(4, 4).requires_grad_(False), torch.randn(8, 4, requires_grad=True)
+    optimizer = torch.optim.Adam([image])
+    monitor = watch(model, optimizer)
+    for factor in (1, 1, 0):
+        optimizer.zero_grad()
+        (model(image).abs() * factor).sqrt().sum().backward()
+        optimizer.step()
+    assert where(monitor) == (2, "backward", None, "sqrt")
+
+
+def test_a_fault_that_only_the_lowest_scale_has_is_none():
+    model = nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 1))
+    optimizer, scaler = sgd(model, lr=1e-9), torch.amp.GradScaler("cpu", 2.0)
+    monitor, batch = watch(model), torch.randn(8, 4, requires_grad=True)
+    for _ in range(8):
+        optimizer.zero_grad()
+        with torch.autocast("cpu", dtype=torch.float16):
+            output = model(batch).float()
+        (slope,) = torch.autograd.grad(scaler.scale(1e-4 * output.sum()), batch, create_graph=True)
+        penalty = (slope / scaler.get_scale()).square().sum().sqrt()
+        scaler.scale(1e5 * output.square().sum() + penalty).backward()
+        scaler.step(optimizer)
+        scaler.update()
+    assert 2**-10 < scaler.get_scale() < 1
+    assert not monitor.incidents

@@ -6,7 +6,7 @@
 
 NANCHECK_BEGIN_TARGET("avx2,fma,f16c")
 
-#include "block_loop.h"
+#include "kernels.h"
 
 namespace nancheck::cpu {
 namespace {
@@ -19,6 +19,13 @@ struct Avx2 {
   static void widen_halves(const char* address, Floats& low, Floats& high) {
     low = _mm256_cvtph_ps(load<__m128i>(address));
     high = _mm256_cvtph_ps(load<__m128i>(address + 16));
+  }
+
+  static void scale_halves(char* address, float factor) {
+    Floats low, high;
+    widen_halves(address, low, high);
+    store(address, _mm256_cvtps_ph(low * factor, _MM_FROUND_TO_NEAREST_INT));
+    store(address + 16, _mm256_cvtps_ph(high * factor, _MM_FROUND_TO_NEAREST_INT));
   }
 
   static Halves widen_bytes(const char* address) {

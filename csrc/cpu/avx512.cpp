@@ -6,7 +6,7 @@
 
 NANCHECK_BEGIN_TARGET("avx512f,avx512bw,avx512dq,avx512vl,avx2,fma,f16c")
 
-#include "block_loop.h"
+#include "kernels.h"
 
 namespace nancheck::cpu {
 namespace {
@@ -20,6 +20,13 @@ struct Avx512 {
   static void widen_halves(const char* address, Floats& low, Floats& high) {
     low = _mm512_maskz_cvtph_ps(0xffff, load<__m256i>(address));
     high = _mm512_maskz_cvtph_ps(0xffff, load<__m256i>(address + 32));
+  }
+
+  static void scale_halves(char* address, float factor) {
+    Floats low, high;
+    widen_halves(address, low, high);
+    store(address, _mm512_maskz_cvtps_ph(0xffff, low * factor, _MM_FROUND_TO_NEAREST_INT));
+    store(address + 32, _mm512_maskz_cvtps_ph(0xffff, high * factor, _MM_FROUND_TO_NEAREST_INT));
   }
 
   static Halves widen_bytes(const char* address) {

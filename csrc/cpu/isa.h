@@ -18,7 +18,15 @@ inline constexpr int64_t kBlockBytes = 32 * 1024;
 // The record of `count` adjacent elements, at any alignment, filling at most one block.
 using ScanBlock = Record (*)(const char* data, int64_t count);
 
-using Kernels = std::array<ScanBlock, kDtypeCount>;
+// Multiplies them in place, rounding as torch does: in float32, or float64 for that type.
+using ScaleBlock = void (*)(char* data, int64_t count, double factor);
+
+struct Kernel {
+  ScanBlock scan;
+  ScaleBlock scale;  // null for float8
+};
+
+using Kernels = std::array<Kernel, kDtypeCount>;
 
 struct Isa {
   std::string name;

@@ -79,7 +79,7 @@ void gather(const Layout& layout, Cursor& cursor, int64_t count, char* to) {
 
 Record scan_chunk(const Layout& layout, int64_t first, int64_t count) {
   const KeepSubnormals on_this_thread;
-  const ScanBlock scan_block = (*current_isa().kernels)[static_cast<int>(layout.dtype)];
+  const ScanBlock scan_block = (*current_isa().kernels)[static_cast<int>(layout.dtype)].scan;
   const int64_t size = size_of(layout.dtype), block = kBlockBytes / size;
   Record record;
   if (layout.dense()) {

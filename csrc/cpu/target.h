@@ -1,7 +1,7 @@
 // Compiles a stretch of a file for an instruction set that the rest of the module may not use.
 //
 // Per-file compiler flags would also apply to inline library functions, and the linker could then
-// pick their AVX-512 copy for everybody. So every header that block_loop.h needs comes first.
+// pick their AVX-512 copy for everybody. So every header that kernels.h needs comes first.
 #pragma once
 
 #include <cstring>

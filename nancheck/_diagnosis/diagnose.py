@@ -3,6 +3,7 @@
 import inspect
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from nancheck._diagnosis import evidence, faults, search
@@ -31,6 +32,8 @@ def diagnose(harm: Harm) -> Finding | None:
             finding = evidence.from_records(harm, "running the step again gave finite gradients")
     except Unavailable as reason:
         finding = _without_replay(harm, f"the step could not be replayed: {reason}")
+    except (MemoryError, torch.OutOfMemoryError):
+        finding = _without_replay(harm, "replaying the step ran out of memory")
     except Exception as error:
         contain(error, "replaying a step")
         finding = _without_replay(harm, f"nancheck failed to replay the step: {error!r:.200}")
@@ -48,6 +51,8 @@ def _scale_is_exhausted(harm: Harm) -> bool:
 def _without_replay(harm: Harm, reason: str) -> Finding | None:
     if harm.sign is Sign.SKIP and not _scale_is_exhausted(harm):
         return None  # a lower scale may yet cure it
+    if harm.sign is Sign.OUTPUT and evidence.may_be_a_placeholder(harm):
+        return None
     if harm.sign is Sign.BUFFER and not any(
         stats.nan or stats.absmax for stats in read_stats([b.tensor for b in harm.buffers])
     ):
@@ -67,13 +72,9 @@ def _first_skip_with_cause(harm: Harm, finding: Finding) -> int | None:
             earlier = search.origin_at_lowest_scale(recording, harm.checked)
         except Unavailable:
             continue
-        if earlier is not None and _cause(earlier) == _cause(finding.origin):
+        if earlier is not None and earlier.cause == finding.origin.cause:
             return step
     return None
-
-
-def _cause(origin: Origin) -> tuple[object, ...]:
-    return origin.source, origin.place.op, origin.place.site, origin.derivative is None
 
 
 def _from_damage(harm: Harm) -> Finding:

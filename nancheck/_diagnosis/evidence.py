@@ -35,7 +35,7 @@ def disagreement(live: RecordLog, replay: RecordLog, entries: list[Entry], gradi
     """Whether the replay of these entries computed something else than the step did."""
     again, replayed, spoiled = grouped(replay), set(entries), False
     for (role, visit), records in grouped(live).items():
-        if not isinstance(visit, Visit) or visit.call not in replayed:
+        if not isinstance(visit, Visit) or visit.call not in replayed or role is Role.FIRST_INPUT:
             continue
         others = again.get((role, visit))
         if role is Role.GRADIENT:
@@ -66,6 +66,21 @@ def _any_nonfinite(records: list[Stats]) -> bool:
 def _is_spoiled(record: Stats) -> bool:
     """A lone -inf is too often a mask to count."""
     return bool(record.nan or record.posinf)
+
+
+def may_be_a_placeholder(harm: Harm) -> bool:
+    """Whether the NaN output stands alone, beside finite ones, with no trace inside the model."""
+    if harm.recording is None:
+        return False
+    log = harm.recording.log
+    spoiled = log.table.read()[:, NAN] > 0
+    outermost = [s for role, v, s in log.labels if role is Role.OUTPUT and _is_outermost(v)]
+    inner = [s for role, v, s in log.labels if role is Role.OUTPUT and not _is_outermost(v)]
+    return not spoiled[outermost].all() and not spoiled[inner].any()
+
+
+def _is_outermost(subject: Visit | str) -> bool:
+    return isinstance(subject, Visit) and subject.module is subject.call.function
 
 
 def symptom(harm: Harm) -> Hashable:
@@ -128,13 +143,13 @@ def _call_trees(log: RecordLog) -> list[_Node]:
     for (role, visit), outputs in records.items():
         if role is not Role.OUTPUT or not isinstance(visit, Visit):
             continue
-        inputs = records.get((Role.INPUT, visit), [])
+        inputs = records.get((Role.INPUT, visit)) or records.get((Role.FIRST_INPUT, visit), [])
         masked = any(record.neginf for record in inputs)
         overflowed = not masked and any(r.neginf and r.absmax > 1e4 for r in outputs)
         node = _Node(
             visit, any(map(_is_spoiled, inputs)), any(map(_is_spoiled, outputs)) or overflowed
         )
-        start = started.get((Role.INPUT, visit), -1)
+        start = started.get((Role.INPUT, visit), started.get((Role.FIRST_INPUT, visit), -1))
         inside = set(visit.module.modules())
         while finished and finished[-1][0] > start and finished[-1][1].visit.call is visit.call:
             child = finished[-1][1].visit.module
@@ -217,7 +232,7 @@ def _after_finite_outputs(harm: Harm, log: RecordLog) -> Finding:
         if _has_other_ranks():
             note += ", so the value may have come from another rank"
         return Finding(None, notes=[note])
-    if any(v.call is spoiled[0].call and v.module is v.call.function for v in spoiled):
+    if any(v.call is spoiled[0].call and _is_outermost(v) for v in spoiled):
         note = "the gradient was already non-finite when it came back from the code after the model"
         return Finding(None, notes=[note])
     return Finding(

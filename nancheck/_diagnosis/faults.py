@@ -61,7 +61,7 @@ def _in_forward(place: Place, nan: bool) -> Fault:
     if op == "ctc_loss":
         return Fault.NO_ALIGNMENT
     few = (op in _AVERAGES or "loss" in op) and not inputs[0].numel
-    small = inputs[0].absmax < math.sqrt(torch.finfo(place.inputs[0].dtype).max)
+    small = inputs[0].absmax < math.sqrt(torch.finfo((place.output or place.inputs[0]).dtype).max)
     if nan and (few or op.startswith("nll_loss")):
         return Fault.EMPTY_MEAN
     if nan and op in _SPREADS and small:

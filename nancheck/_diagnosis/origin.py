@@ -56,6 +56,11 @@ class Origin:
     index: int = 0  # in order of time
 
     @property
+    def cause(self) -> tuple[object, ...]:
+        """Equal for the same fault in another replay."""
+        return self.source, self.place.op, self.place.site, self.derivative is None
+
+    @property
     def rank(self) -> tuple[bool, bool, int]:
         """Where several origins explain a value, the lowest takes the blame.
 

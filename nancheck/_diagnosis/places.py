@@ -23,6 +23,8 @@ _KEY = "nancheck"
 class Places:
     def __init__(self) -> None:
         self.calls = Counter[nn.Module]()  # in this micro-batch
+        self._entry: Entry
+        self._bottom: FrameType
         self._functions: dict[int, Place] = {}
         # Autograd gives outputs their node after the tracer has returned them.
         self._untagged: deque[tuple[list[Tensor], Place]] = deque(maxlen=2)

@@ -2,7 +2,6 @@
 
 import math
 import sys
-import threading
 import warnings
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
@@ -23,12 +22,9 @@ from nancheck._watch.probes import Probe, Runner, probe_of
 from nancheck._watch.recording import Recording
 from nancheck._watch.records import RecordLog, Visit
 from nancheck._watch.tape import Call, Entry, Given, GradientOf, Kind, State, Value
-from nancheck._watch.threads import thread
+from nancheck._watch.threads import thread, traffic
 from nancheck._watch.trees import Copier, leaves, tensors_in
 from nancheck._watch.updates import ReplayReachedUpdate
-
-# A replay swaps the attributes of modules, so only one runs at a time.
-_one_at_a_time = threading.RLock()
 
 
 class Unavailable(Exception):
@@ -112,6 +108,11 @@ class Replay:
                 self._wanted.add(value)  # its gradient may be asked for later
         return self._values[value]
 
+    def gradient_of(self, leaf: Tensor) -> Tensor | None:
+        """A leaf that is no parameter, such as an image being optimised, was copied."""
+        value = self.recording.tape.value_of(leaf)
+        return (self._values.get(value, leaf) if value else leaf).grad
+
     def store(self, entry: Entry, key: Hashable, tensor: Tensor) -> None:
         value = entry.results.get(key)
         if value is not None and (value.last_use is not None or value in self._wanted):
@@ -122,8 +123,12 @@ class Replay:
         for tensor in outputs:
             if is_plain(tensor) and (tensor.is_floating_point() or tensor.is_complex()):
                 origins = self.tracer.origins_of(tensor)
-                if len(origins) == 1 and origins[0].samples is None and not origins[0].deliberate:
-                    origins[0].samples = self._bad_samples(tensor)
+                if len(origins) != 1 or origins[0].deliberate or origins[0].given:
+                    continue
+                # The same number further out means that the model had only reordered its batch.
+                known, found = origins[0].samples, self._bad_samples(tensor)
+                if known is None or (found is not None and len(found) == len(known)):
+                    origins[0].samples = found
 
     def _note_samples_at_birth(self, origin: Origin, tensor: Tensor) -> None:
         outside = origin.place.site.module is None and is_plain(tensor)
@@ -192,11 +197,11 @@ class Replay:
                         self.store(entry, tensor.output_nr, tensor)
             with self.tracer.paused():
                 self.tracer.places.tag()
-        if entry.kind is Kind.BACKWARD:
-            self.tracer.places.calls.clear()
 
     def _run_call(self, call: Call, args: Any, kwargs: Any) -> None:
         module: Any = call.function
+        if call.after_backward:
+            self.tracer.places.calls.clear()  # a new micro-batch
         probe, runner = probe_of(module), _TracedRunner(self, call)
         if probe is None:
             raise Unavailable("its module is no longer watched")
@@ -275,15 +280,13 @@ def _is_sharded(module: nn.Module) -> bool:
 
 
 @contextmanager
-def replaying(recording: Recording | None, scale: float | None = None) -> Iterator[Replay]:
+def replaying(recording: Recording, scale: float | None = None) -> Iterator[Replay]:
     """Raises Unavailable. Everything is as it was when the block ends."""
-    if recording is None or not recording.tape.entries:
-        raise Unavailable("no call of the model was seen in it")
-    if _torch.in_backward():
-        raise Unavailable("the optimizer steps while backward is still running")
     if any(_is_sharded(m) for watch in recording.snapshots for _, m in watch.named_modules()):
         raise Unavailable("the model is sharded, and one rank cannot run it alone")
-    with _one_at_a_time, warnings.catch_warnings(), Sandbox(recording) as sandbox:
+    with traffic.stopped() as alone, warnings.catch_warnings(), Sandbox(recording) as sandbox:
+        if not alone:
+            raise Unavailable("another thread is running a watched model")
         warnings.simplefilter("ignore")  # the user has had them once
         for watch in recording.upcoming_steps():
             watch.refresh()  # modules that were added since the last sweep get their names

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 
 from torch import Tensor
 
+from nancheck import _torch
 from nancheck._diagnosis import evidence
 from nancheck._diagnosis.origin import Origin, Source
 from nancheck._diagnosis.replay import Replay, Unavailable, replaying
@@ -21,8 +22,17 @@ def find_origin(harm: Harm) -> Origin | None:
     recording = harm.recording
     if recording is None:
         raise Unavailable("it had ended")
+    if _torch.in_backward():
+        raise Unavailable("the optimizer steps while backward is still running")
+    if recording.in_graph:
+        raise Unavailable("the model ran inside a larger compiled graph, which keeps no inputs")
+    if not any(entry.kind in (Kind.CALL, Kind.FUNCTION) for entry in recording.tape.entries):
+        raise Unavailable("no call of the model was seen in it")
     if harm.sign is Sign.SKIP:
-        return origin_at_lowest_scale(recording, harm.checked)
+        origin = origin_at_lowest_scale(recording, harm.checked)
+        return (
+            origin if origin is not None and _also_at_live_scale(origin, recording, harm) else None
+        )
     if harm.sign is Sign.BUFFER:
         return _buffer_origin(recording, harm)
     if harm.value is not None and harm.value.source in recording.tape.entries:
@@ -103,15 +113,15 @@ def _buffer_origin(recording: Recording, harm: Harm) -> Origin | None:
     return _culprit(_search(recording, needed, origins_in))
 
 
-def _spoiled_gradients(parameters: list[Tensor]) -> dict[int, Tensor]:
-    gradients = {id(p): p.grad for p in parameters if p.grad is not None}
+def _spoiled_gradients(replay: Replay, parameters: list[Tensor]) -> dict[int, Tensor]:
+    gradients = {id(p): g for p in parameters if (g := replay.gradient_of(p)) is not None}
     found = zip(gradients.items(), read_stats(list(gradients.values())), strict=True)
     return dict(item for item, stats in found if stats.nonfinite)
 
 
 def _gradient_origin(recording: Recording, harm: Harm) -> Origin | None:
     def origins_in(replay: Replay) -> list[Origin] | None:
-        spoiled = _spoiled_gradients(harm.checked)
+        spoiled = _spoiled_gradients(replay, harm.checked)
         if spoiled.keys() != set(map(id, harm.parameters)):
             return None
         return [o for gradient in spoiled.values() for o in replay.tracer.origins_of(gradient)]
@@ -123,7 +133,7 @@ def origin_at_lowest_scale(recording: Recording, parameters: list[Tensor]) -> Or
     """None if that scale cures the step."""
 
     def origins_in(replay: Replay) -> list[Origin] | None:
-        gradients = _spoiled_gradients(parameters).values()
+        gradients = _spoiled_gradients(replay, parameters).values()
         origins = [
             origin for gradient in gradients for origin in replay.tracer.origins_of(gradient)
         ]
@@ -131,11 +141,24 @@ def origin_at_lowest_scale(recording: Recording, parameters: list[Tensor]) -> Or
             raise Unavailable("the code outside the model cannot be run at a lower scale")
         return origins if origins or replay.obstacle is None else None
 
-    entries = list(recording.tape.entries)
+    entries = _through_backward(recording)
     if recording.outside and not any(entry.kind is Kind.SCALE for entry in entries):
         raise Unavailable("the scaling of its loss was not seen")
+    return _culprit(_search(recording, entries, origins_in, leaves=parameters, scale=LOWEST_SCALE))
+
+
+def _through_backward(recording: Recording) -> list[Entry]:
+    """Unscaling and clipping were for the live scale."""
+    entries = [entry for entry in recording.tape.entries if entry.kind is not Kind.CLIP]
     while entries and entries[-1].kind is not Kind.BACKWARD:
         entries.pop()
-    # Unscaling and clipping between micro-batches were for the live scale.
-    entries = [entry for entry in entries if entry.kind is not Kind.CLIP]
-    return _culprit(_search(recording, entries, origins_in, leaves=parameters, scale=LOWEST_SCALE))
+    return entries
+
+
+def _also_at_live_scale(origin: Origin, recording: Recording, harm: Harm) -> bool:
+    """A very low scale has faults of its own: a gradient penalty's slope underflows to 0."""
+
+    def origins_in(replay: Replay) -> list[Origin]:
+        return [other for other in replay.tracer.taints.origins if other.cause == origin.cause]
+
+    return bool(_search(recording, _through_backward(recording), origins_in, leaves=harm.checked))

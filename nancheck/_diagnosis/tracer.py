@@ -23,6 +23,7 @@ _COLLECTIVES = ("c10d", "_c10d_functional", "_c10d_functional_autograd", "c10d_f
 _ALLOCATES = ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "resize")
 # An inf that these take as a number spoils every element, so it is no mask.
 _ARITHMETIC = ("add", "sub", "rsub", "mul", "div")
+_TAKES_INTEGERS = ("div", "reciprocal", "log", "log2", "log10", "sqrt", "rsqrt", "pow", "exp")
 _FROM_PYTHON = ("lift_fresh", "lift_fresh_copy")
 
 
@@ -216,6 +217,11 @@ class Tracer(_torch.DispatchMode):
         operand: Operand,
         mask: Origin | None,
     ) -> Origin:
+        if place.op in _TAKES_INTEGERS:
+            real = iter(place.inputs)  # these may have been overwritten since they were read
+            tensors = [value for value in invocation.values() if isinstance(value, Tensor)]
+            if len(tensors) > len(place.inputs):
+                place.inputs = [next(real) if is_real(t) else _operands([t])[0] for t in tensors]
         origin = Origin(Source.BORN, forward or place, operand, from_mask=mask)
         origin.derivative = place if forward else None
         if self.takes_python_data and (
@@ -229,8 +235,8 @@ class Tracer(_torch.DispatchMode):
             origin.state = node.variable  # the sum of a parameter's gradients
         if place.entry.after_backward:
             gradients = list(map(storage_of, self.gradients()))
-            tensors = (value for value in invocation.values() if isinstance(value, Tensor))
-            origin.touches_gradients = any(storage_of(t) in gradients for t in tensors)
+            used = (value for value in invocation.values() if isinstance(value, Tensor))
+            origin.touches_gradients = any(storage_of(t) in gradients for t in used)
         self.on_birth(origin, tensor)
         return self.taints.add(origin)
 

@@ -1,10 +1,12 @@
 """Registers torch.ops.nancheck. Library.impl costs a fifth of what custom_op does per call."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
 from nancheck import _torch
-from nancheck._ops import plain, scan
+from nancheck._ops import gradients, plain, scan
 from nancheck._ops.record import FIELDS
 
 _library = torch.library.Library("nancheck", "DEF")
@@ -24,3 +26,34 @@ _library.define("stats(Tensor tensor) -> Tensor", tags=(torch.Tag.pt2_compliant_
 _library.impl("stats", _torch.never_compiled(scan.record_of), "CompositeExplicitAutograd")
 _library.impl("stats", _stats_without_gradient, "Autograd")
 torch.library.register_fake("nancheck::stats", _fake_stats, lib=_library)
+
+
+@_torch.never_compiled
+def _unscale(grads: list[Tensor], found_inf: Tensor, inv_scale: Tensor) -> Tensor:
+    return gradients.unscale_(grads, found_inf, inv_scale, coarse=False)
+
+
+def _fake_unscale(grads: list[Tensor], found_inf: Tensor, inv_scale: Tensor) -> Tensor:
+    return found_inf.new_empty(len(grads), FIELDS, dtype=plain.record_dtype(found_inf.device))
+
+
+_library.define(
+    "unscale_(Tensor(a!)[] grads, Tensor(b!) found_inf, Tensor inv_scale) -> Tensor",
+    tags=(torch.Tag.pt2_compliant_tag,),
+)
+_library.impl("unscale_", _unscale, "CompositeExplicitAutograd")
+_library.impl("unscale_", torch.library.fallthrough_kernel, "Autograd")
+torch.library.register_fake("nancheck::unscale_", _fake_unscale, lib=_library)
+
+
+def define_recorder(schema: str, record: Callable[..., None]) -> None:
+    """An operator that only has an effect: it hands its arguments to Python as the graph runs."""
+    name = schema.partition("(")[0]
+    # A CUDA graph would replay the launch without the Python that chose its slot.
+    _library.define(
+        f"{schema} -> ()", tags=(torch.Tag.pt2_compliant_tag, torch.Tag.cudagraph_unsafe)
+    )
+    _library.impl(name, record, "CompositeExplicitAutograd")
+    _library.impl(name, torch.library.fallthrough_kernel, "Autograd")
+    torch.library.register_fake(f"nancheck::{name}", lambda *args: None, lib=_library)
+    _torch.keep_in_order(_library, f"nancheck::{name}")

@@ -19,6 +19,7 @@ class Rows(Protocol):
 
     def write(self, slot: int, tensor: Tensor, /) -> bool: ...
     def write_many(self, first_slot: int, tensors: Sequence[Tensor], /) -> list[int]: ...
+    def scale_many(self, tensors: Sequence[Tensor], factor: float, /) -> list[int]: ...
 
 
 class _DecliningRows:
@@ -31,6 +32,9 @@ class _DecliningRows:
     def write_many(self, first_slot: int, tensors: Sequence[Tensor], /) -> list[int]:
         self._array[first_slot : first_slot + len(tensors)] = EMPTY
         return list(range(len(tensors)))
+
+    def scale_many(self, tensors: Sequence[Tensor], factor: float, /) -> list[int]:
+        return self.write_many(0, tensors)
 
 
 def _thread_pool_address() -> int:

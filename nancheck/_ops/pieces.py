@@ -1,11 +1,14 @@
 """Takes any tensor apart into plain, strided, real tensors that hold its values."""
 
+import re
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from nancheck import _torch
+
+_OPAQUE_TYPE = re.compile(r"torch\.(bits.*|u?int[1-7]|float4.*)")
 
 
 class UnreadableError(ValueError):
@@ -51,6 +54,8 @@ def _require_values(tensor: Tensor) -> None:
     kind = type(tensor)
     if torch.nn.parameter.is_lazy(tensor):
         raise UnreadableError("it belongs to a lazy module that has not been called yet")
+    if not tensor.is_quantized and _OPAQUE_TYPE.fullmatch(str(tensor.dtype)):
+        raise UnreadableError(f"torch cannot compute with its type, {tensor.dtype}")
     if _torch.is_fake(tensor):
         raise UnreadableError("it is a fake tensor, which has no data")
     if tensor.is_meta:

@@ -15,6 +15,7 @@ from nancheck._ops.record import (
     FIELDS,
     MAX,
     MIN,
+    NAN,
     NEGINF,
     NONFINITE,
     NORM,
@@ -85,7 +86,7 @@ def merge(records: Sequence[Tensor], device: torch.device) -> Tensor:
     total, lowest, highest = table.sum(0), table.amin(0), table.amax(0)
     total[MIN], total[ABSMIN] = lowest[MIN], lowest[ABSMIN]
     total[MAX], total[ABSMAX] = highest[MAX], highest[ABSMAX]
-    total[NORM] = _norm(table[:, NORM], highest[NORM].clamp(max=torch.finfo(table.dtype).max))
+    total[NORM] = total_norm(table)
     return total
 
 
@@ -107,11 +108,37 @@ def repeat(record: Tensor, copies: int) -> Tensor:
     return torch.stack(fields)
 
 
-def coarse_records(tensors: Sequence[Tensor]) -> Tensor:
-    """For many non-empty tensors of one type and device, in a few launches: only absmax, and a
-    non-finite count that is 0 or 1."""
+def coarse_records(tensors: Sequence[Tensor], *, with_norm: bool = False) -> Tensor:
+    """For many non-empty tensors of one type and device, in a few launches.
+
+    Gives nonfinite and nan as 0 or 1 and, of a finite tensor, absmax and on request the norm.
+    """
     absmax = torch.stack(_torch.foreach_norm(list(tensors), math.inf))
     records = _empty_record(absmax.device).repeat(len(tensors), 1)
-    records[:, NONFINITE] = ~absmax.isfinite()
+    records[:, NONFINITE], records[:, NAN] = ~absmax.isfinite(), absmax.isnan()
     records[:, ABSMAX] = absmax.nan_to_num(0.0, 0.0)
+    if with_norm:
+        # The squares of a float16 cannot overflow a float32; those of the other types can.
+        wide = torch.float32 if absmax.dtype == torch.float16 else records.dtype
+        norms = torch.stack(_torch.foreach_norm(list(tensors), 2, dtype=wide))
+        records[:, NORM] = norms.nan_to_num(0.0)
     return records
+
+
+def total_norm(records: Tensor) -> Tensor:
+    """Of all the finite elements that these rows describe."""
+    norms = records[:, NORM]
+    return _norm(norms, norms.max().clamp(max=torch.finfo(norms.dtype).max))
+
+
+def scale_(tensors: list[Tensor], factor: Tensor) -> None:
+    """For real tensors of one type and device. Like torch's unscale, it rounds only once."""
+    dtype = tensors[0].dtype
+    wide = torch.float64 if dtype == torch.float64 else torch.float32
+    factor = factor.to(tensors[0].device, wide)
+    if dtype == wide:
+        _torch.foreach_mul_(tensors, factor)
+        return
+    for tensor in tensors:
+        for part in slices(tensor):
+            part.copy_(part.to(wide) * factor)

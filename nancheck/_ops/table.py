@@ -20,6 +20,21 @@ def on_host(tensor: Tensor) -> bool:
     return tensor.is_cpu
 
 
+def foreach_groups(
+    tensors: Sequence[Tensor], indices: list[int]
+) -> tuple[list[list[int]], list[int]]:
+    """Split indices into groups that torch's foreach operators take together, and the rest."""
+    alike: dict[tuple[torch.device, torch.dtype], list[int]] = defaultdict(list)
+    others = []
+    for index in indices:
+        tensor = tensors[index]
+        if tensor.dtype in _COARSE_TYPES and is_plain(tensor) and tensor.numel():
+            alike[tensor.device, tensor.dtype].append(index)
+        else:
+            others.append(index)
+    return list(alike.values()), others
+
+
 class Table:
     """A tensor with no readable data gets the empty record."""
 
@@ -46,20 +61,21 @@ class Table:
 
     def write_many(self, tensors: Sequence[Tensor], *, coarse: bool = False) -> slice:
         """Return the slots. With `coarse`, only absmax and whether nonfinite is 0 are promised."""
-        first = self._size
-        self._size += len(tensors)
-        if self._size > self._capacity:
-            self._grow(self._size)
-        alike: dict[tuple[torch.device, torch.dtype], list[int]] = defaultdict(list)
-        for index in self._rows.write_many(first, tensors):
-            tensor = tensors[index]
-            if coarse and tensor.dtype in _COARSE_TYPES and is_plain(tensor) and tensor.numel():
-                alike[tensor.device, tensor.dtype].append(index)
-            else:
-                self._write_declined(first + index, tensor)
-        for indices in alike.values():
-            records = plain.coarse_records([tensors[index].detach() for index in indices])
-            self._store([first + index for index in indices], records)
+        first = self._reserve(len(tensors))
+        declined = self._rows.write_many(first, tensors)
+        if declined:
+            groups, others = foreach_groups(tensors, declined) if coarse else ([], declined)
+            for indices in groups:
+                records = plain.coarse_records([tensors[index].detach() for index in indices])
+                self._store([first + index for index in indices], records)
+            for index in others:
+                self._write_declined(first + index, tensors[index])
+        return slice(first, self._size)
+
+    def write_records(self, records: Tensor) -> slice:
+        """Take over records that another pass has made."""
+        first = self._reserve(len(records))
+        self._store(list(range(first, self._size)), records)
         return slice(first, self._size)
 
     def is_on_host(self) -> bool:
@@ -83,6 +99,13 @@ class Table:
         self._arriving.clear()
         self._unread.clear()
         return self._array[: self._size]
+
+    def _reserve(self, count: int) -> int:
+        first = self._size
+        self._size += count
+        if self._size > self._capacity:
+            self._grow(self._size)
+        return first
 
     def _grow(self, needed: int) -> None:
         self._capacity = max(needed, 2 * self._capacity)

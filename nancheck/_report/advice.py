@@ -37,7 +37,7 @@ _ADVICE = {
     Fault.CUSTOM_BACKWARD: "rewrite `backward` so that no step of it overflows or is 0 / 0",
     Fault.GRADIENT_OVERFLOW: "compute this in a type with more range, such as bfloat16 or float32, "
     "or scale the loss down",
-    Fault.INFINITE_LIMIT: "to measure the norm without clipping, use `nancheck.stats`",
+    Fault.INFINITE_LIMIT: "use `nancheck.clip_grad_norm_`, whose norm cannot overflow",
     Fault.BAD_DATA: "drop these samples when loading, or mask them before any arithmetic",
     Fault.BAD_WEIGHT: "reload a checkpoint whose values are finite, with its optimizer state",
     Fault.BAD_BUFFER: "reload a checkpoint whose buffers are finite, "

@@ -19,6 +19,7 @@ from nancheck._report.names import Names
 from nancheck._watch.harm import Harm, Sign
 from nancheck._watch.records import Role
 from nancheck._watch.watch import Watch
+from nancheck._watch.weights import find_damage
 
 _MAX_SOURCE = 160
 _LIMITED = (Fault.OVERFLOW, Fault.GRADIENT_OVERFLOW, Fault.SMALL_DIVISOR)
@@ -210,6 +211,8 @@ def _reach(harm: Harm, step: int, watch: Watch, restores: bool) -> Iterator[str]
         kept = restores and harm.recording is not None and harm.recording.can_restore(harm.buffers)
         reached.append(buffers + (" (restored)" if kept else ""))
     untouched = "; no weight was changed" if restores and harm.sign is not Sign.OUTPUT else ""
+    if untouched and find_damage(watch.parameters(), ()):
+        untouched = "; the update was not applied"
     if harm.recording is not None and harm.recording.weights_moved:
         untouched = "; the weights had been moved earlier in this step"
     yield f"it reached {say.listing(reached)}{untouched}"

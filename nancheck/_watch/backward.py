@@ -9,6 +9,7 @@ from torch import Tensor
 
 from nancheck import _torch
 from nancheck._faults import contained
+from nancheck._ops import handover
 from nancheck._watch import judging
 from nancheck._watch.harm import Sign
 from nancheck._watch.noting import hide_mode, open_recording, run_as_one_entry, show_mode
@@ -60,6 +61,7 @@ def _keeps_graph(
 def _begin(original: Callable[..., None], args: Any, kwargs: Any) -> _Pass | None:
     if thread.busy or _torch.in_backward() or _torch.is_tracing():
         return None
+    handover.withdraw()
     roots = tensors_in(args[0] if args else kwargs.get("tensors"))
     recording = open_recording() or _recording_of_another_thread(roots)
     if recording is None or not recording.outside:

@@ -1,4 +1,7 @@
-"""A model's buffers: copied before each step, and checked after it."""
+"""A model's buffers: copied before each step, and checked after it.
+
+A frozen parameter that forward writes to, such as an averaged codebook, counts as a large buffer.
+"""
 
 import weakref
 from collections import defaultdict
@@ -57,6 +60,7 @@ class Spoiled(NamedTuple):
 class Buffers:
     def __init__(self) -> None:
         self._owners: list[tuple[str, dict[str, Tensor | None]]] = []
+        self._frozen: list[tuple[str, dict[str, Tensor | None], str]] = []
         self._tensors: list[Tensor | None] = []
         self._copied: list[Buffer] = []  # ordered as _groups
         self._groups: list[list[Tensor]] = []
@@ -73,8 +77,19 @@ class Buffers:
         self._lazy = weakref.WeakSet(m for _, m in modules if _is_lazy_norm(m))
         owners = ((f"{name}." if name else "", _torch.buffers_of(m)) for name, m in modules)
         self._owners = [(prefix, owner) for prefix, owner in owners if len(owner)]
+        self._frozen = [
+            (f"{name}.{key}".lstrip("."), _torch.own_parameters(module), key)
+            for name, module in modules
+            for key, parameter in _torch.own_parameters(module).items()
+            if parameter is not None and not parameter.requires_grad and _is_modest(parameter)
+        ]
         self._plan()
-        new = [buffer for buffer in self._large if buffer.name not in self._large_records]
+        # A parameter may be frozen only for now, so only a change within one step counts.
+        new = [
+            buffer
+            for buffer in self._large
+            if buffer.name not in self._large_records or isinstance(buffer.tensor, nn.Parameter)
+        ]
         for buffer, record in zip(new, read_records([b.tensor for b in new]), strict=True):
             self._large_records[buffer.name] = record.tolist()
 
@@ -153,17 +168,26 @@ class Buffers:
         self._lazy = weakref.WeakSet(filter(_is_lazy_norm, self._lazy))
         alike: dict[tuple[torch.device, torch.dtype], list[Buffer]] = defaultdict(list)
         self._checked, self._large = [], []
-        for buffer in self.all():
+        frozen = [
+            Buffer(*place, t) for place in self._frozen if (t := place[1].get(place[2])) is not None
+        ]
+        for buffer in self.all() + frozen:
             tensor = buffer.tensor
             if not is_plain(tensor):
                 continue
-            copied = tensor.nbytes < _SMALL_BYTES or buffer.name in self._changing
+            small = tensor.nbytes < _SMALL_BYTES and not isinstance(tensor, nn.Parameter)
+            copied = small or buffer.name in self._changing
             if copied:
                 alike[tensor.device, tensor.dtype].append(buffer)
             if tensor.is_floating_point() or tensor.is_complex():
                 (self._checked if copied else self._large).append(buffer)
         self._copied = [buffer for group in alike.values() for buffer in group]
         self._groups = [[buffer.tensor for buffer in group] for group in alike.values()]
+
+
+def _is_modest(parameter: Tensor) -> bool:
+    """A large frozen model is not worth reading twice more at every sweep."""
+    return is_plain(parameter) and parameter.nbytes <= 16 * _SMALL_BYTES
 
 
 def _any_lazy(tensors: Iterable[Tensor | None]) -> bool:

@@ -17,10 +17,10 @@ from nancheck._watch.harm import Sign
 from nancheck._watch.noting import hide_mode, note_function, open_recording, show_mode
 from nancheck._watch.probes import Probe, Run, Runner
 from nancheck._watch.recording import Recording, Stage, Suspect, is_scalar
-from nancheck._watch.records import Visit
-from nancheck._watch.sites import locate
+from nancheck._watch.records import RecordLog, Visit
+from nancheck._watch.sites import Site, locate
 from nancheck._watch.tape import Call
-from nancheck._watch.threads import thread
+from nancheck._watch.threads import thread, traffic
 from nancheck._watch.watch import Watch
 
 # Calls without gradients whose records are still on their way from a device.
@@ -36,7 +36,12 @@ class _Begun(NamedTuple):
 
 @_torch.compiled_through
 def run_outermost(
-    probe: Probe, module: nn.Module, run: Run, args: tuple[Any, ...], kwargs: dict[str, Any]
+    probe: Probe,
+    module: nn.Module,
+    run: Run,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    through_wrapper: bool = False,
 ) -> Any:
     if _stands_aside(probe):
         return run(*args, **kwargs)
@@ -44,11 +49,14 @@ def run_outermost(
     begun = None
     try:
         begun = _begin(probe, module, args, kwargs)
+        if begun is not None:
+            begun.runner.through_wrapper = through_wrapper
         thread.runner, thread.busy = begun and begun.runner, begun is None
         try:
             output = run(*args, **kwargs)
         finally:
             thread.runner, thread.busy = None, False
+            traffic.leave()
         if begun is not None:
             _end(begun, output)
         return output
@@ -85,6 +93,7 @@ def _begin(probe: Probe, module: nn.Module, args: Any, kwargs: Any) -> _Begun | 
         thread.update = None  # its optimizer raised, so it never reported its end
     judge_waiting_calls(wait=False)
     recording = _recording_for(probe, training)
+    traffic.enter()
     for watch in probe.watches:
         if watch not in recording.snapshots:
             watch.begin_step(training)
@@ -101,11 +110,31 @@ def _begin(probe: Probe, module: nn.Module, args: Any, kwargs: Any) -> _Begun | 
         recording.note_call(call)
         return None
     call.after_backward = recording.stage is Stage.GRADIENTS
+    call.training = module.training
     call.random = recording.random_state()
     recording.tape.freeze(call, args, kwargs)
     recording.tape.append(call)
     runner = Runner(call, recording.log, partial(recording.tape.bind, call))
     return _Begun(recording, runner, runner.begin(probe, module, args, kwargs))
+
+
+def inside_compiled_code(probe: Probe) -> tuple[RecordLog, Call]:
+    """The model runs as part of a larger graph, so no Python sees its call or keeps its inputs."""
+    recording = open_recording()
+    if recording is not None and (recording.discarded or recording.is_full(0.5)):
+        judging.judge_and_close(recording)
+        recording = None
+    if recording is None:
+        recording = thread.recording = Recording(probe.watches[-1])
+        recording.in_graph = True
+    for watch in probe.watches:
+        if watch not in recording.snapshots:
+            watch.begin_step(training=True)
+            recording.join(watch, copy_buffers=True)
+    if recording.stage is Stage.GRADIENTS or not recording.calls:
+        call = Call(probe.watches[-1].model or probe.module(), Site(), deep=False, links=False)
+        recording.note_call(call)
+    return recording.log, recording.calls[-1]
 
 
 def _recording_for(probe: Probe, training: bool) -> Recording:
@@ -149,6 +178,7 @@ def _end(begun: _Begun, output: Any) -> None:
     tape = recording.tape
     if call.hooks or call.got_gradient:
         recording.note_call(call)
+        call.output_slots = [slot for _, slot in outputs]
         if recording.outside:
             scalars = [(t, slot) for t, slot in outputs if is_scalar(t) and t.requires_grad]
             recording.suspects += [

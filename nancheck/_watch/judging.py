@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from torch import Tensor
 
+from nancheck._ops import handover
 from nancheck._ops.record import NONFINITE, Records
 from nancheck._ops.table import read_stats
 from nancheck._watch.harm import Harm, Sign, deliver
@@ -19,7 +20,12 @@ class Gradients:
     def __init__(self, recording: Recording, parameters: Iterable[Tensor]) -> None:
         pairs = [(p, gradient) for p in parameters if (gradient := p.grad) is not None]
         self.parameters = [parameter for parameter, _ in pairs]
-        self.slots = recording.log.table.write_many([g for _, g in pairs], coarse=True)
+        gradients, table = [gradient for _, gradient in pairs], recording.log.table
+        records = handover.take(gradients, sees_all_writes=recording.sees_all_code())
+        if records is None:
+            self.slots = table.write_many(gradients, coarse=True)
+        else:
+            self.slots = table.write_records(records)
 
     def nonfinite(self, records: Records) -> list[Tensor]:
         return [self.parameters[i] for i in records[self.slots, NONFINITE].nonzero()[0]]
@@ -55,7 +61,7 @@ def harms_in(
         yield replace(gradient, buffers=spoiled)
     if spoiled:
         yield Harm(Sign.BUFFER, steps, recording, buffers=spoiled)
-    if gradient is not None and gradient.sign is Sign.SKIP and (gradient.scale or 0) <= 1:
+    if gradient is not None and gradient.sign is Sign.SKIP and recording.scale_is_low():
         yield gradient
     if found_spoiled:
         pairs = zip(found_spoiled, read_stats(found_spoiled), strict=True)
@@ -106,13 +112,15 @@ def judge_without_optimizer(
             gradient = next((p.grad for p in watch.parameters() if p.grad is not None), None)
             if gradient is not None:
                 watch.counter.note_manual_backward(gradient)
+            elif updating:
+                watch.counter.next += 1  # its gradients came from torch.autograd.grad
         if not deliver_first(harms_in(recording, records, steps, harm)):
             sweep_state(recording, {w: step for w, step in steps.items() if w.sweeping})
     finally:
         for watch, step in steps.items():
             if watch.sweeping:
                 watch.end_sweep(step)
-        if not (goes_on or recording.awaits_backward()):
+        if updating or not (goes_on or recording.awaits_backward()):
             recording.close()
 
 

@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from nancheck import _torch
 from nancheck._faults import contained
+from nancheck._ops import handover
 from nancheck._ops.pieces import is_plain
 from nancheck._watch import judging
 from nancheck._watch.functions import FunctionCall, running_function
@@ -25,6 +26,7 @@ from nancheck._watch.trees import tensors_in
 class _Use(enum.Enum):
     COMPUTES = enum.auto()
     IGNORED = enum.auto()  # returns no tensor and changes none
+    EXPOSES = enum.auto()  # hands the memory to code that may write to it unseen
     LOOKS = enum.auto()  # turns a value into Python's terms
     TESTS = enum.auto()  # computes, and is how loops check a loss before they give up a step
     LOADS = enum.auto()  # picks or converts data, which counts as input unless it is on the tape
@@ -36,14 +38,16 @@ class _Use(enum.Enum):
 
 # Functions from here talk to other processes in backward, or can run only once.
 _NOT_REPEATABLE = ("torch.nn.parallel", "torch.distributed", "torch._functorch")
-_TENSOR_PROPERTIES = {"T", "mT", "H", "mH", "real", "imag", "data"}
+_TENSOR_PROPERTIES = {"T", "mT", "H", "mH", "real", "imag"}
 _USES = {
-    _Use.IGNORED: "size dim ndimension numel nelement stride storage_offset element_size data_ptr "
-    "is_floating_point is_complex is_contiguous is_inference is_neg is_conj untyped_storage "
-    "get_device __len__ __hash__ __bool__ __int__ __index__ __deepcopy__ __reduce_ex__ numpy "
-    "__array__ backward _set_grad_enabled pin_memory share_memory_ record_stream",
+    _Use.IGNORED: "size dim ndimension numel nelement stride storage_offset element_size "
+    "is_floating_point is_complex is_contiguous is_inference is_neg is_conj "
+    "get_device __len__ __hash__ __bool__ __int__ __index__ __deepcopy__ __reduce_ex__ "
+    "backward _set_grad_enabled pin_memory share_memory_ record_stream",
+    _Use.EXPOSES: "data_ptr untyped_storage numpy __array__ __dlpack__",
     _Use.LOOKS: "item tolist __float__ __format__ __repr__",
-    _Use.TESTS: "isnan isinf isfinite ne __ne__ detach",
+    _Use.TESTS: "isnan isinf isfinite detach eq ne lt le gt ge __eq__ __ne__ __lt__ __le__ __gt__ "
+    "__ge__",
     _Use.LOADS: "__getitem__ index_select narrow select split chunk unbind empty tensor as_tensor "
     "asarray from_numpy frombuffer new",
     _Use.WRITES: "__setitem__ __iadd__ __isub__ __imul__ __itruediv__",
@@ -59,11 +63,13 @@ def _use_of(function: Any) -> _Use:
         attribute = getattr(function.__self__, "__name__", "")
         if attribute in ("grad", "_grad") and name != "__delete__":
             return _Use.GETS_GRADIENT if name == "__get__" else _Use.SETS_GRADIENT
+        if name == "__get__" and attribute == "data":
+            return _Use.TESTS
         if name == "__get__":
             return _Use.COMPUTES if attribute in _TENSOR_PROPERTIES else _Use.IGNORED
         return _Use.WRITES if attribute == "data" else _Use.MARKS
     if str(getattr(function, "__module__", "")).startswith("torch.distributed"):
-        return _Use.IGNORED
+        return _Use.EXPOSES
     in_place = name.endswith("_") and not name.endswith("__")
     return _USE_BY_NAME.get(name, _Use.WRITES if in_place else _Use.COMPUTES)
 
@@ -96,7 +102,7 @@ def hide_mode() -> bool:
 def show_mode() -> None:
     """Switch the mode on if there is something for it to note."""
     recording = open_recording()
-    if recording is not None and recording.outside and recording.calls:
+    if recording is not None and recording.outside and recording.calls and not recording.in_graph:
         _torch.insert_mode(_mode)
 
 
@@ -151,7 +157,9 @@ def note_function(recording: Recording, running: FunctionCall) -> bool:
 @contained("noting code outside the model")
 def _before(function: Any, args: Any, kwargs: Any) -> tuple[Recording, _Use, Entry | None] | None:
     use = _use_of(function)
-    recording = None if use is _Use.IGNORED else noting_recording()
+    if handover.offers and (use in (_Use.WRITES, _Use.EXPOSES) or "out" in kwargs):
+        handover.withdraw()
+    recording = None if use in (_Use.IGNORED, _Use.EXPOSES) else noting_recording()
     if recording is None:
         return None
     if use is _Use.GETS_GRADIENT:
@@ -171,6 +179,11 @@ def _before(function: Any, args: Any, kwargs: Any) -> tuple[Recording, _Use, Ent
     optional = recording.stage is Stage.GRADIENTS or use is _Use.LOADS
     if optional and not _touches_the_step(recording, args, kwargs):
         return None
+    if function is torch.autograd.grad and any(
+        isinstance(t, nn.Parameter) for t in tensors_in(args[1:2])
+    ):
+        roots = [recording.suspect(t) for t in tensors_in(args[0]) if is_scalar(t)]
+        recording.note_backward([] if recording.scaled else roots, keeps_graph=True)
     if use is _Use.WRITES and args and _is_a_parameter(recording, args[0]):
         if recording.backwards and not any(w.counter.has_stepped for w in recording.snapshots):
             judging.judge_without_optimizer(recording, updating=True)

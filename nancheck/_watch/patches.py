@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack
-from functools import wraps
+from functools import partial, wraps
 from typing import Any
 
 import torch
@@ -19,20 +19,26 @@ from torch.optim.optimizer import (
 
 from nancheck import _torch
 from nancheck._faults import contained
-from nancheck._watch import backward, updates
+from nancheck._ops import handover
+from nancheck._watch import backward, calls, updates
 from nancheck._watch.noting import hide_mode, noting_recording, run_as_one_entry, show_mode
 from nancheck._watch.probes import probe_of
 from nancheck._watch.tape import Kind
 from nancheck._watch.threads import thread
+from nancheck._watch.watch import active_watches
 from nancheck._watch.weights import parameters_of
 
 Around = Callable[..., Any]  # takes the original, then the original's arguments
 
 
 def _wrapper(original: Callable[..., Any], around: Around) -> Callable[..., Any]:
+    ends_step = around is updates.run_scaler_step
+
     @_torch.compiled_through
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling():
+            if ends_step:
+                _torch.leave_graph()
             return original(*args, **kwargs)
         return around(original, *args, **kwargs)
 
@@ -61,12 +67,17 @@ def _wrap(undo: ExitStack, owner: Any, name: str, around: Around) -> None:
 
 @_torch.compiled_through
 def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
-    return None if is_dynamo_compiling() else updates.before_optimizer_step(optimizer, args, kwargs)
+    if is_dynamo_compiling():
+        _torch.leave_graph()  # torch's optimizers end the graph here anyway
+        return None
+    return updates.before_optimizer_step(optimizer, args, kwargs)
 
 
 @_torch.compiled_through
 def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-    if not is_dynamo_compiling():
+    if is_dynamo_compiling():
+        _torch.leave_graph()
+    else:
         updates.after_optimizer_step(optimizer, args, kwargs)
 
 
@@ -134,6 +145,52 @@ def _compile(original: Callable[..., Any], module: nn.Module, /, *args: Any, **k
         vars(module)[_torch.CALL_OVERRIDE] = probe
 
 
+@_torch.compiled_through
+def _call_compiled(
+    original: Callable[..., Any], wrapper: nn.Module, /, *args: Any, **kwargs: Any
+) -> Any:
+    """Dynamo may trace a module's whole call, probe and all, so the call begins out here."""
+    module = _torch.unwrap_compiled(wrapper)
+    probe = None if module is None or thread.runner is not None else probe_of(module)
+    if module is None or probe is None:
+        return original(wrapper, *args, **kwargs)
+    return calls.run_outermost(probe, module, partial(original, wrapper), args, kwargs, True)
+
+
+def _patch_compiler() -> None:
+    global _compiler_is_patched
+    with _lock:
+        if _users and not _compiler_is_patched and (wrapper := _torch.compiled_wrapper_class()):
+            _compiler_is_patched = True
+            _wrap(_undo, wrapper, "__call__", _call_compiled)
+
+
+def _torch_compile(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Its first call imports the class that `_patch_compiler` needs."""
+    compiled = original(*args, **kwargs)
+    _patch_compiler()
+    return compiled
+
+
+def _swap_tensors(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """It refuses a tensor that anything refers to weakly."""
+    handover.withdraw()
+    for watch in active_watches():
+        watch.counter.notice_manual_step()
+        for tensor in (*args, *kwargs.values()) if watch.recording else ():
+            watch.recording.tape.forget(tensor)  # type: ignore[union-attr]
+    return _unnoted(original, *args, **kwargs)
+
+
+def _unnoted(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    was_on = hide_mode()
+    try:
+        return function(*args, **kwargs)
+    finally:
+        if was_on:
+            show_mode()
+
+
 def _patch_torch(undo: ExitStack) -> None:
     undo.callback(register_optimizer_step_pre_hook(_before_step).remove)
     undo.callback(register_optimizer_step_post_hook(_after_step).remove)
@@ -147,6 +204,8 @@ def _patch_torch(undo: ExitStack) -> None:
     _wrap(undo, Optimizer, "zero_grad", _zero_grad)
     _wrap(undo, nn.Module, "zero_grad", _zero_grad)
     _wrap(undo, nn.Module, "compile", _compile)
+    _wrap(undo, torch.utils, "swap_tensors", _swap_tensors)
+    _wrap(undo, torch, "compile", _torch_compile)
     for helper in _torch.CLIP_HELPERS:
         _wrap(undo, clip_grad, helper, _clip)
     for module in (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder):
@@ -155,6 +214,7 @@ def _patch_torch(undo: ExitStack) -> None:
 
 _lock = threading.RLock()
 _users = 0
+_compiler_is_patched = False
 _undo = ExitStack()
 
 
@@ -164,14 +224,16 @@ def acquire() -> None:
         if not _users:
             _patch_torch(_undo)
         _users += 1
+        _patch_compiler()
 
 
 def release() -> None:
-    global _users
+    global _users, _compiler_is_patched
     with _lock:
         _users -= 1
         if not _users:
             _undo.close()
+            _compiler_is_patched = False
 
 
 class _ScalerMethod:
@@ -197,4 +259,5 @@ def patch_instances(
         undo.callback(optimizer.register_step_post_hook(_after_step).remove)
     if scaler is not None:
         _replace(undo, scaler, "scale", _ScalerMethod(scaler, "scale", backward.run_scale))
-        _replace(undo, scaler, "step", _ScalerMethod(scaler, "step", updates.run_scaler_step))
+        step = "_step" if hasattr(scaler, "_step") else "step"  # ours, after its own pass
+        _replace(undo, scaler, step, _ScalerMethod(scaler, step, updates.run_scaler_step))

@@ -10,11 +10,13 @@ import weakref
 from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from nancheck import _torch
 from nancheck._faults import contained
+from nancheck._watch import graphs
 from nancheck._watch.records import MAX_LABELS, RecordLog, Visit
 from nancheck._watch.tape import Call
 from nancheck._watch.threads import thread
@@ -27,27 +29,35 @@ Run = Callable[..., Any]
 RunOutermost = Callable[["Probe", nn.Module, Run, tuple[Any, ...], dict[str, Any]], Any]
 
 
-class Probe:
-    __slots__ = ("_module", "_outermost", "compiled", "is_block", "is_stock", "watches")
+_MAX_REWOUND = 1024  # items of a list or dict attribute
+_TORCHS_OWN = frozenset(vars(nn.Module()))
 
+
+class Probe:
     def __init__(self, module: nn.Module, outermost: RunOutermost) -> None:
         # Weak, so that `del model` frees its memory without waiting for the garbage collector.
-        self._module: Callable[[], Any] = weakref.ref(module)
+        self.module: Callable[[], Any] = weakref.ref(module)
         self._outermost = outermost
         self.compiled: Run | None = vars(module).get(_torch.CALL_OVERRIDE)
         self.is_block = False
-        self.is_stock = type(module).__module__.startswith("torch.nn.")
+        self.graph_key: Tensor | None = None  # set if compiled graphs record this module
+        self.has_parameters = False
+        self._is_stock = type(module).__module__.startswith("torch.nn.")
+        self._containers: list[str] = []
         self.watches: list[Watch] = []
 
     @_torch.compiled_through
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling():
-            return _torch.plain_call(self._module())(*args, **kwargs)
+            run = _torch.plain_call(self.module())
+            if self.graph_key is None or torch.compiler.is_exporting():
+                return run(*args, **kwargs)
+            return graphs.trace_call(self.graph_key, self.has_parameters, run, args, kwargs)
         # Code that shares a module's __dict__, as DataParallel does, shares its probe. So the
         # module being called is the one in Module.__call__'s frame, which may not be ours.
         module = sys._getframe(1).f_locals["self"]
         run = self.compiled or _torch.plain_call(module)
-        if module is not self._module() or not self.watches:
+        if module is not self.module() or not self.watches:
             return run(*args, **kwargs)
         runner = thread.runner
         if runner is None:
@@ -63,13 +73,38 @@ class Probe:
         """RNNs and parametrized modules copy their whole __dict__; the copy gets None."""
         return type(None), ()
 
+    def attributes_of(self, module: nn.Module) -> dict[str, Any] | bool:
+        """What a replay must rewind. Torch's own modules keep no state but `training`."""
+        if self._is_stock:
+            return module.training
+        attributes = vars(module).copy()
+        for name in self._containers:
+            value = attributes.get(name)
+            if type(value) in (list, dict) and len(value) <= _MAX_REWOUND:  # type: ignore[arg-type]
+                attributes[name] = value.copy()  # type: ignore[union-attr]
+        return attributes
+
+    def find_containers(self) -> None:
+        own = () if self._is_stock else vars(self.module()).items()
+        self._containers = [n for n, v in own if type(v) in (list, dict) and n not in _TORCHS_OWN]
+
+    def record_in_graphs(self, wanted: bool) -> None:
+        module = self.module()
+        if module is not None and wanted != (self.graph_key is not None):
+            self.graph_key = graphs.new_key(self) if wanted else None
+            self.has_parameters = next(module.parameters(), None) is not None
+            _torch.make_dynamo_call(module, wanted)
+
     def holds(self, module: nn.Module) -> bool:
-        return self._module() is module
+        return self.module() is module
 
     def detach(self, watch: "Watch") -> None:
         self.watches.remove(watch)
-        module = self._module()
-        if not self.watches and module is not None and probe_of(module) is self:
+        module = self.module()
+        if self.watches:
+            return
+        self.record_in_graphs(False)
+        if module is not None and probe_of(module) is self:
             del vars(module)[_torch.CALL_OVERRIDE]
             if self.compiled is not None:
                 vars(module)[_torch.CALL_OVERRIDE] = self.compiled
@@ -97,6 +132,7 @@ class Runner:
     ) -> None:
         self.call, self.log, self._bind = call, log, bind
         self.visits: dict[nn.Module, int] = {}
+        self.through_wrapper = False  # torch.compile's wrapper has begun the module's call
         self._deep = call.deep
         self._visits_all = call.deep or call.links_inside
         self._attributes = call.attributes
@@ -107,7 +143,7 @@ class Runner:
     ) -> Visit | None:
         """Most calls of most modules end here, with None."""
         if module not in self._attributes:
-            self._attributes[module] = module.training if probe.is_stock else vars(module).copy()
+            self._attributes[module] = probe.attributes_of(module)
         if probe.is_block or self._visits_all:
             return self._begin_visit(module, args, kwargs, probe.is_block or self._deep)
         return None
@@ -117,6 +153,9 @@ class Runner:
         self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], record: bool
     ) -> Visit | None:
         if len(self.log.labels) >= MAX_LABELS or _torch.in_backward():
+            return None
+        if module is self.call.function and self.through_wrapper:
+            self.through_wrapper = False
             return None
         number = self.visits[module] = self.visits.get(module, 0) + 1
         visit = Visit(self.call, module, number)
@@ -137,7 +176,7 @@ class Runner:
 
     def begin(self, probe: Probe, module: nn.Module, args: Any, kwargs: Any) -> Visit:
         """`enter`, for the outermost module, which is always recorded."""
-        self._attributes[module] = module.training if probe.is_stock else vars(module).copy()
+        self._attributes[module] = probe.attributes_of(module)
         self.visits[module] = 1
         visit = Visit(self.call, module, 1)
         self.log.add_inputs(visit, args, kwargs)

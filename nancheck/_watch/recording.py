@@ -70,7 +70,9 @@ class Recording:
         self.scaled_losses: list[Suspect] | None = None  # since the last backward pass
         self.scaled = False
         self.scale: float | None = None  # the loss scaler's, known at its step
+        self.scale_floor = 0.0
         self.reported = False
+        self.in_graph = False  # it began inside a compiled graph
         self.weights_moved = False  # by the user's code or the optimizer, during the step
         self.buffer_slots: dict[Watch, tuple[list[Buffer], slice]] = {}
         self.backwards = 0  # that reached a model, since the last update
@@ -172,7 +174,9 @@ class Recording:
                 self.suspects.append(suspect)
                 continue
             else:
-                harmful = not call.got_gradient and (record[NAN] or record[POSINF])
+                # In evaluation a metric may be NaN; the model's own outputs may not.
+                trusted = call.training or records[call.output_slots, NAN].any()
+                harmful = trusted and not call.got_gradient and (record[NAN] or record[POSINF])
             if harmful:
                 harms.append(Harm(suspect.sign, steps, self, suspect.slot, suspect.value))
         return iter(harms)
@@ -182,6 +186,14 @@ class Recording:
             b.name for snapshot in self.snapshots.values() if snapshot for b in snapshot.buffers
         }
         return all(buffer.name in copied for buffer in buffers)
+
+    def scale_is_low(self) -> bool:
+        """Whether a skipped step is worth looking into."""
+        return self.scale is not None and self.scale <= max(1.0, self.scale_floor)
+
+    def sees_all_code(self) -> bool:
+        """Whether the noting mode has been on since the backward pass."""
+        return self.outside and bool(self.calls) and not (self.in_graph or self.is_full())
 
     def upcoming_steps(self) -> dict[Watch, int]:
         return {watch: watch.counter.next for watch in self.snapshots if not watch.closed}

@@ -18,6 +18,7 @@ MAX_LABELS = 2**17
 
 class Role(enum.Enum):
     INPUT = "input"
+    FIRST_INPUT = "first input"  # all that a compiled graph records
     OUTPUT = "output"
     GRADIENT = "gradient at the output"
     CHECK = "check"
@@ -55,6 +56,7 @@ class RecordLog:
         self.labels: list[Label] = []
         self.open = True
         self.gradients_seen = 0
+        self.graph_visits: dict[nn.Module, list[Visit]] = {}  # those still to get a gradient
         self._hooked: dict[int, Visit] = {}
         self._scanned: dict[int, tuple[weakref.ref[Tensor], int, int]] = {}
 
@@ -90,8 +92,10 @@ class RecordLog:
 
     def add_gradient(self, index: int, gradient: Tensor) -> None:
         visit = self._hooked.get(index)
-        if visit is None:
-            return
+        if visit is not None:
+            self.add_gradient_of(visit, gradient)
+
+    def add_gradient_of(self, visit: Visit, gradient: Tensor) -> None:
         visit.call.got_gradient = True
         self.gradients_seen += 1
         if len(self.labels) < MAX_LABELS:
@@ -100,10 +104,13 @@ class RecordLog:
     def keep_only(self, calls: Container[object]) -> None:
         self.labels = [x for x in self.labels if isinstance(x[1], Visit) and x[1].call in calls]
         self._hooked = {key: visit for key, visit in self._hooked.items() if visit.call in calls}
+        for visits in self.graph_visits.values():
+            visits[:] = [visit for visit in visits if visit.call in calls]
         self._scanned.clear()
 
     def clear(self) -> None:
         self.open = False
         self.labels.clear()
         self._hooked.clear()
+        self.graph_visits.clear()
         self._scanned.clear()

@@ -21,6 +21,8 @@ from nancheck._watch.trees import Copier
 # Outside code also handles large tensors that are no input, such as a teacher's logits. Those are
 # held, not copied, and a replay does without them if they were written to since.
 _COPY_BYTES = 2**20
+# Of a KV cache only the counters are copied. A call writes the same entries again when repeated.
+_OBJECT_COPY_BYTES = 256
 
 
 class Kind(enum.Enum):
@@ -130,6 +132,9 @@ class Tape:
         if not isinstance(tensor, nn.Parameter):
             self._values[id(tensor)] = weakref.ref(tensor), value
 
+    def forget(self, tensor: Tensor) -> None:
+        self._values.pop(id(tensor), None)
+
     def bind(self, entry: Entry, key: Hashable, tensor: Tensor) -> None:
         """Note a result of the entry, under a key by which a replay can find its own."""
         entry.results[key] = value = Value(entry)
@@ -188,9 +193,12 @@ class Tape:
             return value
         entry.bytes += size
         value.tensor = tensor.detach()
-        if plain and not in_object and (entry.kind is Kind.CALL or size <= _COPY_BYTES):
+        limit = (
+            _OBJECT_COPY_BYTES if in_object else size if entry.kind is Kind.CALL else _COPY_BYTES
+        )
+        if plain and size <= limit:
             value.tensor = value.tensor.clone()
-        else:
+        elif not in_object:
             value.version = _torch.version(tensor)
         if tensor.requires_grad:
             self.name(tensor, value)  # torch.autograd.grad will ask for this very tensor
@@ -207,7 +215,15 @@ def _release(entry: Entry) -> None:
 class Call(Entry):
     """An outermost call of a watched module."""
 
-    __slots__ = ("attributes", "deep", "got_gradient", "hooks", "links_inside")
+    __slots__ = (
+        "attributes",
+        "deep",
+        "got_gradient",
+        "hooks",
+        "links_inside",
+        "output_slots",
+        "training",
+    )
 
     def __init__(self, function: Callable[..., Any], site: Site, deep: bool, links: bool) -> None:
         super().__init__(Kind.CALL, function, site)
@@ -216,6 +232,8 @@ class Call(Entry):
         self.attributes: dict[nn.Module, dict[str, Any] | bool] = {}
         self.hooks: list[weakref.ref[Any]] = []  # the autograd graph keeps these alive
         self.got_gradient = False
+        self.training = True
+        self.output_slots: list[int] = []
 
     def awaits_backward(self) -> bool:
         return not self.got_gradient and any(hook() is not None for hook in self.hooks)

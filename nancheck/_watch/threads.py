@@ -6,7 +6,12 @@ log directly, and the calls that checkpointing repeats there are known by `_torc
 
 import os
 import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING
+
+from nancheck import _torch
 
 if TYPE_CHECKING:
     from nancheck._watch.probes import Runner
@@ -29,3 +34,47 @@ thread = _Thread()
 if hasattr(os, "register_at_fork"):
     # A data loader's worker must not go on noting its parent's step.
     os.register_at_fork(after_in_child=lambda: vars(thread).clear())
+
+
+class _Traffic:
+    """A replay swaps modules' attributes, so no other thread may be inside a watched call.
+
+    Every wait has a limit, because a forward may itself hand a module to another thread.
+    """
+
+    def __init__(self) -> None:
+        self._inside: set[int] = set()
+        self._open = threading.Event()
+        self._open.set()
+        self._replay = threading.Lock()
+
+    def enter(self) -> None:
+        me = threading.get_ident()
+        self._inside.add(me)
+        while not self._open.is_set():
+            self._inside.discard(me)
+            opened = self._open.wait(_CALL_PATIENCE)
+            self._inside.add(me)
+            if not opened:
+                return
+
+    @_torch.never_compiled
+    def leave(self) -> None:
+        self._inside.discard(threading.get_ident())
+
+    @contextmanager
+    def stopped(self) -> Iterator[bool]:
+        """Yields whether the other threads did stop."""
+        with self._replay:
+            self._open.clear()
+            try:
+                me, deadline = {threading.get_ident()}, time.monotonic() + _REPLAY_PATIENCE
+                while self._inside.copy() - me and time.monotonic() < deadline:
+                    time.sleep(0.001)
+                yield not self._inside.copy() - me
+            finally:
+                self._open.set()
+
+
+_CALL_PATIENCE, _REPLAY_PATIENCE = 60.0, 5.0  # seconds
+traffic = _Traffic()

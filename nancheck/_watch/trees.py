@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import enum
+import io
 import logging
 import random
 import types
@@ -37,6 +38,7 @@ _DUPLICATED = (deque, set, random.Random, np.random.Generator, np.random.RandomS
 
 class _Shape(enum.Enum):
     ATOM = enum.auto()
+    ITERATOR = enum.auto()
     SEQUENCE = enum.auto()
     DICT = enum.auto()
     DATACLASS = enum.auto()
@@ -50,6 +52,8 @@ def _classify(kind: type) -> _Shape:
         return _Shape.SEQUENCE
     if issubclass(kind, dict):
         return _Shape.DICT
+    if hasattr(kind, "__next__") and not issubclass(kind, io.IOBase):
+        return _Shape.ITERATOR
     if hasattr(kind, "__del__"):
         return _Shape.ATOM  # a copy would release what the original still needs
     try:
@@ -105,7 +109,7 @@ def leaves(
         shape = _Shape.ATOM if isinstance(value, stop_at) else _shape_of(type(value))
         if shape is _Shape.OBJECT and (not objects or len(entered) > _MAX_OBJECTS):
             shape = _Shape.ATOM
-        if shape is _Shape.ATOM or len(path) == _MAX_DEPTH:
+        if shape in (_Shape.ATOM, _Shape.ITERATOR) or len(path) == _MAX_DEPTH:
             yield path, value
         elif id(value) not in entered:
             entered.add(id(value))
@@ -131,6 +135,13 @@ def tensors_in(tree: Any, *, objects: bool = False) -> list[Tensor]:
     return [leaf for _, leaf in leaves(tree, objects=objects) if isinstance(leaf, Tensor)]
 
 
+class _Untouchable(Iterator[Any]):
+    """Stands in for an iterator, which can be neither copied nor rewound."""
+
+    def __next__(self) -> Any:
+        raise RuntimeError("a replay must not advance an iterator")
+
+
 class Copier:
     """Copies a tree's structure, and passes each leaf of one type through a function.
 
@@ -152,15 +163,18 @@ class Copier:
             return self._done[id(value)]
         if isinstance(value, self._leaf_type):
             result = self._convert(value, in_object)
-        elif type(value) is np.ndarray and value.nbytes <= _MAX_ARRAY_BYTES:
-            result = value.copy()
+        elif type(value) is np.ndarray:
+            small = value.nbytes <= _MAX_ARRAY_BYTES
+            result = value.copy() if small else np.broadcast_to(value, value.shape)  # read-only
         elif type(value) in _DUPLICATED:
             result = copy.copy(value) if isinstance(value, deque | set) else copy.deepcopy(value)
         else:
             shape = _shape_of(type(value))
             if shape is _Shape.ATOM or depth == _MAX_DEPTH:
                 return value
-            if shape is _Shape.SEQUENCE:
+            if shape is _Shape.ITERATOR:
+                result = _Untouchable()
+            elif shape is _Shape.SEQUENCE:
                 result = self._sequence(value, depth + 1, in_object)
             elif shape is _Shape.DICT:
                 result = self._dict(value, depth + 1, in_object)

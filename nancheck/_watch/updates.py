@@ -203,6 +203,7 @@ def _judge_step(update: Update, recording: Recording, first: bool) -> None:
     if scale and flags is None:
         largest /= scale
     update.largest_gradient, recording.scale = largest, scale
+    recording.scale_floor = getattr(scaler, "min_scale", 0.0)
     harm = None
     if bad := gradients.nonfinite(records):
         # A scaler skips unless it has already looked, and something spoiled the gradients since.
@@ -262,7 +263,7 @@ def _postpone(
     if recording.backwards:
         watch.postponed = None
     bad = waiting.nonfinite(records)
-    if not bad or (scale is not None and scale > 1):
+    if not bad or (scale is not None and not recording.scale_is_low()):
         return
     sign = Sign.GRADIENT if scale is None else Sign.SKIP
     harm = Harm(sign, update.steps, recording, parameters=bad, checked=waiting.parameters)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from nancheck._ops import handover
 from nancheck._watch import inventory, probes
 from nancheck._watch.buffers import Buffers
 from nancheck._watch.counter import StepCounter
@@ -80,6 +81,7 @@ class Watch:
         self._uses.update(dict.fromkeys(settings.optimizers, True))
         self.refresh()
         _active[self] = None
+        handover.takers.add(self)
 
     @property
     def model(self) -> nn.Module | None:
@@ -108,6 +110,8 @@ class Watch:
         for module in modules:
             probe = probes.attach(module, self, self._outermost)
             probe.is_block = module in blocks or (probe.is_block and len(probe.watches) > 1)
+            probe.record_in_graphs(probe.is_block or module is modules[0])
+            probe.find_containers()
             current.add(probe)
         for probe in self._probes - current:
             probe.detach(self)
@@ -121,6 +125,7 @@ class Watch:
 
     def close(self) -> None:
         _active.pop(self, None)
+        handover.takers.discard(self)
         for probe in self._probes:
             probe.detach(self)
         self._probes.clear()
@@ -182,9 +187,14 @@ class Watch:
         """Whatever is damaged after an incident is its consequence, not a new cause."""
         if self.harmed and self._known_damage is not None:
             self.harmed = False
-            found = find_damage(self.state(), self.known_optimizers())
+            found = self._find_damage(self.state())
             self._known_damage.news(found)
             self.explained = self._names_of(found)
+
+    def _find_damage(self, tensors: list[Tensor]) -> list[Damage]:
+        optimizers = self.known_optimizers()
+        tensors = tensors + [p for optimizer in optimizers for p in parameters_of(optimizer)]
+        return find_damage({id(tensor): tensor for tensor in tensors}.values(), optimizers)
 
     def _names_of(self, found: list[Damage]) -> set[str | None]:
         if not found or self.model is None:
@@ -195,9 +205,7 @@ class Watch:
 
     def new_damage(self, step: int) -> list[Damage]:
         """Read the parameters and the optimizers' state, and return what has become worse."""
-        optimizers = self.known_optimizers()
-        parameters = self.parameters() + [p for o in optimizers for p in parameters_of(o)]
-        found = find_damage({id(p): p for p in parameters}.values(), optimizers)
+        found = self._find_damage(self.parameters())
         if self._known_damage is None:
             self._known_damage = KnownDamage()
             self._known_damage.news([damage for damage in found if damage.state is None])

@@ -1,79 +1,17 @@
-// The scan of one block, written once on the compiler's vector extensions. Include target.h first.
+// The scan of one block, written once on the compiler's vector extensions.
 //
 // IEEE floats order like their bits, so integer minima and maxima give the extrema with no
 // conversion, and show whether the block holds anything non-finite. Only then, or when a square
 // could leave its range, is the block read again, from cache.
-//
-// A target provides its vector width, kBytes, and the two conversions that compilers do badly:
-//   widen_halves(address, low, high)   float16 lanes to two vectors of floats, any order or sign
-//   widen_bytes(address)               kBytes / 2 bytes to 16-bit lanes
 #pragma once
+
+#include "vectors.h"
 
 namespace nancheck::cpu {
 namespace {
 
-template <class T, int Bytes>
-struct VectorOf {
-  typedef T type __attribute__((vector_size(Bytes)));
-};
-
-template <class T, int Bytes>
-using Vector = typename VectorOf<T, Bytes>::type;
-
-template <class To, class From>
-To reinterpret(From from) {
-  static_assert(sizeof(To) == sizeof(From));
-  To to;
-  std::memcpy(&to, &from, sizeof to);
-  return to;
-}
-
-template <class T>
-T load(const char* address) {
-  T value;
-  std::memcpy(&value, address, sizeof value);
-  return value;
-}
-
-enum class Fold { kMin, kMax, kSum };
-
-template <Fold How, class V>
-V combine(V a, V b) {
-  if constexpr (How == Fold::kMin) return a < b ? a : b;
-  if constexpr (How == Fold::kMax) return a > b ? a : b;
-  if constexpr (How == Fold::kSum) return static_cast<V>(a + b);
-}
-
-template <Fold How, class V>
-auto fold(V lanes) {
-  using T = std::decay_t<decltype(lanes[0])>;
-  if constexpr (sizeof(V) > 16) {
-    Vector<T, sizeof(V) / 2> halves[2];
-    std::memcpy(halves, &lanes, sizeof lanes);
-    return fold<How>(combine<How>(halves[0], halves[1]));
-  } else {
-    // Swapping ever smaller neighbours leaves the result in every lane.
-    const auto pair = reinterpret<Vector<uint64_t, 16>>(lanes);
-    lanes = combine<How>(lanes, reinterpret<V>(Vector<uint64_t, 16>{pair[1], pair[0]}));
-    if constexpr (sizeof(T) <= 4) {
-      const auto words = reinterpret<Vector<uint64_t, 16>>(lanes);
-      lanes = combine<How>(lanes, reinterpret<V>(words >> 32 | words << 32));
-    }
-    if constexpr (sizeof(T) <= 2) {
-      const auto words = reinterpret<Vector<uint32_t, 16>>(lanes);
-      lanes = combine<How>(lanes, reinterpret<V>(words >> 16 | words << 16));
-    }
-    return T{lanes[0]};
-  }
-}
-
-// For exponents of normal doubles only.
-inline double power_of_two(int exponent) {
-  return reinterpret<double>(static_cast<uint64_t>(exponent + 1023) << 52);
-}
-
 template <class Target, class Format>
-class BlockLoop {
+class ScanLoop {
   using Lane = typename Format::Lane;
   using SignedLane = std::make_signed_t<Lane>;
   using Real = std::conditional_t<sizeof(Lane) == 8, double, float>;
@@ -89,9 +27,6 @@ class BlockLoop {
   // Between these powers of two, a block's largest square neither overflows when summed nor comes
   // so near underflow that the squares lost below it matter.
   static constexpr int kSafeExponent = sizeof(Real) == 8 ? 480 : 48;
-
-  // The loop does enough work per line that the processor's own look-ahead falls short.
-  static constexpr int64_t kPrefetchBytes = 8192;
 
   enum class Look { kFirst, kMasked, kScaled };
 
@@ -256,13 +191,6 @@ class BlockLoop {
     return record;
   }
 };
-
-// In the order of Dtype.
-template <class Target>
-constexpr Kernels kKernelsFor = {
-    &BlockLoop<Target, Float8E4M3>::scan, &BlockLoop<Target, Float8E5M2>::scan,
-    &BlockLoop<Target, Float16>::scan,    &BlockLoop<Target, BFloat16>::scan,
-    &BlockLoop<Target, Float32>::scan,    &BlockLoop<Target, Float64>::scan};
 
 }  // namespace
 }  // namespace nancheck::cpu

@@ -1,0 +1,163 @@
+"""nancheck.unscale_ and nancheck.clip_grad_norm_."""
+
+import math
+from collections.abc import Iterable, Sequence
+
+import torch
+from torch import Tensor
+
+from nancheck import _torch
+from nancheck._ops import gradients, handover
+from nancheck._ops.pieces import UnreadableError, pieces_of
+from nancheck._ops.table import on_host
+
+_TYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+
+
+def unscale_(grads: Iterable[Tensor], found_inf: Tensor, inv_scale: Tensor) -> Tensor:
+    """Multiply gradients by `inv_scale` in place, and record them in the same pass.
+
+    Sets `found_inf` to 1 if any product is non-finite, and never clears it. Returns one row for
+    each gradient, laid out like the result of `torch.ops.nancheck.stats`.
+    """
+    grads = [grads] if isinstance(grads, Tensor) else list(grads)
+    for name, value in (("found_inf", found_inf), ("inv_scale", inv_scale)):
+        if not isinstance(value, Tensor) or value.numel() != 1 or not value.is_floating_point():
+            raise TypeError(
+                f"nancheck.unscale_: `{name}` must be a floating-point tensor of one element; "
+                f"got {_described(value)}"
+            )
+    for index, gradient in enumerate(grads):
+        if not isinstance(gradient, Tensor) or gradient.dtype not in _TYPES:
+            raise TypeError(
+                f"nancheck.unscale_: grads[{index}] must be a float16, bfloat16, float32 or "
+                f"float64 tensor; got {_described(gradient)}"
+            )
+    if not torch.compiler.is_compiling():
+        _require_writable(grads)
+    records: Tensor = torch.ops.nancheck.unscale_(grads, found_inf, inv_scale)
+    return records
+
+
+def _described(value: object) -> str:
+    if isinstance(value, Tensor):
+        return f"a {value.dtype} tensor of shape {tuple(value.shape)}"
+    return f"a {type(value).__name__}"
+
+
+@_torch.never_compiled
+def _require_writable(grads: list[Tensor]) -> None:
+    """Before the first write, so that an error never leaves half of them unscaled."""
+    for index, gradient in enumerate(grads):
+        try:
+            if _torch.is_dtensor(gradient):
+                raise UnreadableError("it is a DTensor, whose ranks must agree; use GradScaler")
+            dense = type(gradient) is Tensor and _is_dense_with_memory(gradient)
+            pieces = [] if dense else pieces_of(gradient)
+            if gradient.layout == torch.strided and any(piece.copies > 1 for piece in pieces):
+                raise UnreadableError("several of its elements share memory")
+        except UnreadableError as error:
+            raise ValueError(f"nancheck.unscale_: cannot unscale grads[{index}]: {error}") from None
+
+
+def _is_dense_with_memory(gradient: Tensor) -> bool:
+    dense = gradient.layout == torch.strided and not gradient.is_meta and gradient.is_contiguous()
+    return dense and gradient.untyped_storage().nbytes() >= gradient.nbytes
+
+
+def clip_grad_norm_(
+    parameters: Tensor | Iterable[Tensor],
+    max_norm: float,
+    norm_type: float = 2.0,
+    error_if_nonfinite: bool = False,
+    foreach: bool | None = None,
+) -> Tensor:
+    """Like torch.nn.utils.clip_grad_norm_, but it never turns a finite gradient into NaN.
+
+    The norm cannot overflow on the way, and if a gradient is non-finite, none is changed. On a CPU,
+    it writes only when there is something to clip. `foreach` matters only for DTensors.
+    """
+    limit, norm_type = checked_limit(max_norm, "nancheck.clip_grad_norm_"), float(norm_type)
+    parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+    if torch.compiler.is_compiling():
+        return _clip_in_graph(gradients_of(parameters), limit, norm_type)
+    return _clip(parameters, limit, norm_type, error_if_nonfinite, foreach)
+
+
+def gradients_of(parameters: Iterable[Tensor]) -> list[Tensor]:
+    return [parameter.grad for parameter in parameters if parameter.grad is not None]
+
+
+def checked_limit(max_norm: float, function: str) -> float:
+    try:
+        limit = float(max_norm)
+    except (TypeError, ValueError):
+        limit = math.nan
+    if not limit >= 0:
+        raise ValueError(f"{function}: `max_norm` must be a number of at least 0; got {max_norm!r}")
+    return limit
+
+
+@_torch.never_compiled
+def _clip(
+    parameters: list[Tensor], limit: float, norm_type: float, strict: bool, foreach: bool | None
+) -> Tensor:
+    with _torch.without_torch_function(), torch.no_grad():
+        grads = gradients_of(parameters)
+        if not any(map(_torch.is_dtensor, grads)):
+            if not grads:
+                return torch.tensor(0.0)
+            records = gradients.measure(grads, grads[0].device, coarse=True)
+            total = _total(grads, records, norm_type)
+            if strict and not total.isfinite():
+                raise RuntimeError(
+                    f"nancheck.clip_grad_norm_: the total norm of order {norm_type} is "
+                    "non-finite, so the gradients cannot be clipped; `error_if_nonfinite=False` "
+                    "leaves them as they are"
+                )
+            handover.offer(grads, clip_measured_(grads, records, total, limit))
+            return as_users_norm(total, grads)
+    return torch.nn.utils.clip_grad_norm_(parameters, limit, norm_type, strict, foreach)
+
+
+def _clip_in_graph(grads: list[Tensor], limit: float, norm_type: float) -> Tensor:
+    if not grads:
+        return torch.tensor(0.0)
+    records = torch.stack([torch.ops.nancheck.stats(g).to(grads[0].device) for g in grads])
+    total = _total(grads, records, norm_type)
+    torch.ops.nancheck.unscale_(grads, torch.zeros_like(total), _factor(total, limit))
+    return as_users_norm(total, grads)
+
+
+def _total(grads: Sequence[Tensor], records: Tensor, norm_type: float) -> Tensor:
+    is_complex = any(gradient.is_complex() for gradient in grads)
+    if norm_type == 2 or (norm_type == math.inf and not is_complex):
+        return gradients.total_norm(records, largest=norm_type != 2)
+    norms = []
+    for gradient in grads:
+        values = gradient.coalesce().values() if gradient.is_sparse else gradient
+        if values.numel():
+            wide = torch.promote_types(values.dtype, records.dtype)
+            norms.append(torch.linalg.vector_norm(values, norm_type, dtype=wide).to(records.device))
+    total: Tensor = torch.linalg.vector_norm(
+        torch.stack(norms or [records.new_zeros(())]), norm_type
+    )
+    return total
+
+
+def _factor(total: Tensor, limit: float) -> Tensor:
+    return torch.where(total.isfinite(), (limit / (total + 1e-6)).clamp(max=1.0), 1.0)
+
+
+def clip_measured_(grads: Sequence[Tensor], records: Tensor, total: Tensor, limit: float) -> Tensor:
+    """Return the records as they are afterwards."""
+    factor = _factor(total, limit)
+    if limit == math.inf or (on_host(factor) and factor.item() == 1):
+        return records
+    return gradients.multiply_(grads, factor, records.device, coarse=True)
+
+
+def as_users_norm(total: Tensor, grads: Sequence[Tensor]) -> Tensor:
+    """At least float32: the norm of finite float16 gradients often does not fit their type."""
+    double = any(gradient.dtype in (torch.float64, torch.complex128) for gradient in grads)
+    return total if double else total.float()

@@ -1,0 +1,235 @@
+"""nancheck.GradScaler. It overrides the private methods through which torch's reads gradients."""
+
+import inspect
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from nancheck import _faults, _torch
+from nancheck._gradients import as_users_norm, checked_limit, clip_grad_norm_, clip_measured_
+from nancheck._ops import gradients, handover
+from nancheck._ops.record import ABSMAX, MAX, NONFINITE
+from nancheck._ops.table import Table, read_records
+
+
+@dataclass
+class _Pass:
+    """What one pass over an optimizer's gradients found."""
+
+    parameters: list[Tensor]
+    records: Tensor | None  # None for DTensors, which torch's own operator handles
+    flags: dict[torch.device, Tensor]
+    overflowed: Tensor  # one bool for each parameter
+
+
+def _parameters(optimizer: Optimizer) -> list[Tensor]:
+    return [p for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
+
+
+def _gradients(parameters: list[Tensor]) -> list[Any]:
+    return [parameter.grad for parameter in parameters]
+
+
+class GradScaler(torch.amp.GradScaler):
+    """torch.amp.GradScaler, with one fused pass to unscale, check and measure the gradients.
+
+    Args:
+        min_scale: The scale never falls below this. Torch's falls to 0, and writes NaN weights.
+        allow_fp16: Accept float16 gradients, which may underflow when they are unscaled.
+    """
+
+    def __init__(
+        self,
+        device: str = "cuda",
+        init_scale: float = 2.0**16,
+        growth_factor: float = 2.0,
+        backoff_factor: float = 0.5,
+        growth_interval: int = 2000,
+        enabled: bool = True,
+        *,
+        min_scale: float = 2.0**-14,
+        allow_fp16: bool = False,
+    ) -> None:
+        is_number = isinstance(min_scale, int | float) and not isinstance(min_scale, bool)
+        if not is_number or not 0 <= min_scale < math.inf:
+            raise ValueError(
+                f"nancheck.GradScaler: `min_scale` must be a finite number of at least 0; "
+                f"got {min_scale!r}"
+            )
+        super().__init__(
+            device, init_scale, growth_factor, backoff_factor, growth_interval, enabled
+        )
+        self.min_scale = float(min_scale)
+        self._allow_fp16 = allow_fp16
+        self._forget_steps()
+
+    def _forget_steps(self) -> None:
+        self._passes: dict[int, _Pass] = {}  # by optimizer, since the last update
+        self._last: list[_Pass] = []
+        self._checked_ahead: int | None = None
+        self._floor_news: Table | None = None
+        self._told_of_floor = False
+
+    def __getstate__(self) -> dict[str, Any]:
+        blank: dict[str, Any] = {"_passes": {}, "_last": [], "_floor_news": None}
+        return {**super().__getstate__(), **blank}
+
+    @property
+    def skipped(self) -> bool:
+        """Whether the last `step` was skipped; after `update`, whether any of its steps was.
+
+        Reading this waits for the device.
+        """
+        return any(bool(flag) for found in self._last for flag in found.flags.values())
+
+    @property
+    def overflowed(self) -> list[Tensor]:
+        """The parameters whose gradients made `skipped` true."""
+        return [
+            parameter
+            for found in self._last
+            for parameter, bad in zip(found.parameters, found.overflowed.tolist(), strict=True)
+            if bad
+        ]
+
+    @_torch.never_compiled
+    def unscale_(self, optimizer: Optimizer, max_norm: float | None = None) -> Tensor:  # type: ignore[override]
+        """Unscale the optimizer's gradients, and return their L2 norm.
+
+        With `max_norm`, also clip them as `nancheck.clip_grad_norm_` would, using the same pass.
+        """
+        limit = math.inf if max_norm is None else checked_limit(max_norm, "GradScaler.unscale_")
+        super().unscale_(optimizer)
+        found = self._passes.get(id(optimizer))
+        with _torch.without_torch_function(), torch.no_grad():
+            if found is not None and found.records is not None:
+                grads, total = _gradients(found.parameters), gradients.total_norm(found.records)
+                handover.offer(grads, clip_measured_(grads, found.records, total, limit))
+                return as_users_norm(total, grads)
+        return clip_grad_norm_(_parameters(optimizer), limit)
+
+    @_torch.compiled_through
+    def step(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> float | None:
+        if "closure" not in kwargs:
+            self._pass_ahead(optimizer)
+        try:
+            result = self._step(optimizer, *args, **kwargs)
+        finally:
+            self._checked_ahead = None
+        if (found := self._passes.get(id(optimizer))) is not None:
+            self._last = [found]
+        return result
+
+    @_torch.compiled_through
+    def _step(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> float | None:
+        return super().step(optimizer, *args, **kwargs)
+
+    @_torch.never_compiled
+    def _pass_ahead(self, optimizer: Optimizer) -> None:
+        """Make the pass that torch's `step` is about to, so that a monitor can use its records."""
+        if _torch.scale_of(self) is None or _torch.overflow_flags(self, optimizer) is not None:
+            return
+        if not _torch.unscales_by_itself(optimizer):
+            super().unscale_(optimizer)
+        elif "grad_scaler" in inspect.signature(optimizer.step).parameters:
+            return  # it calls back into the scaler as it sees fit
+        else:
+            self._check_inf_per_device(optimizer)
+            self._checked_ahead = id(optimizer)
+        found = self._passes[id(optimizer)]
+        if found.records is not None:
+            with _torch.without_torch_function():
+                handover.offer(_gradients(found.parameters), found.records, immediate=True)
+
+    @_torch.never_compiled
+    def update(self, new_scale: float | Tensor | None = None) -> None:
+        scale = _torch.scale_of(self)
+        if scale is None or new_scale is not None:
+            super().update(new_scale)
+        else:
+            at_floor = scale <= self.min_scale
+            super().update()
+            scale.clamp_(min=self.min_scale)
+            flags = [
+                f.to(scale.device) for found in self._passes.values() for f in found.flags.values()
+            ]
+            self._watch_floor(at_floor, flags)
+        self._last, self._passes = list(self._passes.values()), {}
+
+    def _watch_floor(self, at_floor: Tensor, flags: list[Tensor]) -> None:
+        """Says so once for each stay at the floor. It hears of it late, rather than wait."""
+        if self._floor_news is None and flags:
+            self._floor_news = Table(1)
+            self._floor_news.write(at_floor * (1 + torch.stack(flags).sum().sign()))
+        if self._floor_news is None or not self._floor_news.ready():
+            return
+        state, self._floor_news = self._floor_news.read()[0, MAX], None
+        if state == 2 and not self._told_of_floor:
+            _faults.warn(
+                f"nancheck.GradScaler is stuck at its floor, min_scale={self.min_scale:g}: "
+                "gradients are non-finite even at that scale, so steps are being skipped. "
+                "`nancheck.install(model)` says where they are born."
+            )
+        self._told_of_floor = state == 2 or (state == 1 and self._told_of_floor)
+
+    @_torch.never_compiled
+    def _unscale_grads_(
+        self, optimizer: Optimizer, inv_scale: Tensor, found_inf: Tensor, allow_fp16: bool
+    ) -> dict[torch.device, Tensor]:
+        allow_fp16 = allow_fp16 or self._allow_fp16
+        with _torch.without_torch_function(), torch.no_grad():
+            parameters = _parameters(optimizer)
+            grads = _gradients(parameters)
+            if not allow_fp16 and any(gradient.dtype == torch.float16 for gradient in grads):
+                raise ValueError(
+                    "Attempting to unscale FP16 gradients. Keep the parameters in float32, or pass "
+                    "allow_fp16=True to nancheck.GradScaler."
+                )
+            if any(map(_torch.is_dtensor, grads)):
+                # Torch's operator makes the ranks agree on found_inf.
+                flags = super()._unscale_grads_(optimizer, inv_scale, found_inf, allow_fp16)
+                local = torch.from_numpy(read_records(grads)[:, NONFINITE] > 0)
+                self._passes[id(optimizer)] = _Pass(parameters, None, flags, local)
+                return flags
+            for index, gradient in enumerate(grads):
+                if gradient.is_sparse and gradient.dtype == torch.float16:
+                    grads[index] = parameters[index].grad = gradient.coalesce()  # as torch does
+            records = gradients.unscale_(grads, found_inf, inv_scale, coarse=True)
+            flags = {found_inf.device: found_inf} if grads else {}
+            self._passes[id(optimizer)] = _Pass(
+                parameters, records, flags, records[:, NONFINITE] > 0
+            )
+            return flags
+
+    @_torch.never_compiled
+    def _check_inf_per_device(self, optimizer: Optimizer) -> dict[Any, Any]:
+        """For a fused optimizer, which divides by the scale itself. This only reads."""
+        if self._checked_ahead == id(optimizer):
+            return self._passes[id(optimizer)].flags
+        scale, _ = self._check_scale_growth_tracker("_check_inf_per_device")
+        with _torch.without_torch_function():
+            found_inf = torch.zeros((), dtype=torch.float32, device=scale.device)
+            flags = self._unscale_grads_(optimizer, torch.ones((), device="cpu"), found_inf, True)
+            found = self._passes[id(optimizer)]
+            if found.records is not None and found.parameters:
+                # Dividing by a scale below 1 can overflow.
+                for dtype, indices in _by_type(found.parameters).items():
+                    largest = found.records[indices, ABSMAX]
+                    found.overflowed[indices] |= (
+                        largest > scale.to(largest.dtype) * torch.finfo(dtype).max
+                    )
+                found_inf.masked_fill_(found.overflowed.any(), 1.0)
+        _torch.set_overflow_flags(self, optimizer, flags)
+        return flags
+
+
+def _by_type(parameters: list[Tensor]) -> dict[torch.dtype, Any]:
+    """With a single type, a slice spares copying indices to the device."""
+    types = [parameter.dtype for parameter in parameters]
+    if len(set(types)) == 1:
+        return {types[0]: slice(None)}
+    return {dtype: [i for i, other in enumerate(types) if other == dtype] for dtype in set(types)}

@@ -1,0 +1,322 @@
+"""The operators and the monitor under torch.compile."""
+
+import copy
+
+import pytest
+import torch
+from loops import NAN, Fn, Net, sgd, step, watch, where
+from reference import spoiled
+from torch import nn
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch._inductor import metrics
+from torch.utils.checkpoint import checkpoint
+
+import nancheck
+from nancheck._watch.records import Role
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch.compiler.reset()
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
+def test_opcheck(dtype):
+    ops, values = torch.ops.nancheck, torch.randn(6, 7, dtype=dtype)
+    for tensor in (values, values.T[1:], values[:0], values.clone().requires_grad_()):
+        torch.library.opcheck(ops.stats.default, (tensor,))
+        torch.library.opcheck(ops.check.default, (tensor.detach(), "name"))
+    grads = [values.clone(), torch.randn(3).double()]
+    torch.library.opcheck(ops.unscale_.default, (grads, torch.zeros(()), torch.tensor(0.5)))
+
+
+def test_stats_with_dynamic_shapes_and_checkpointing():
+    def block(x):
+        hidden = x.sin()
+        return hidden * 2, torch.ops.nancheck.stats(hidden)
+
+    backend = CompileCounterWithBackend("inductor")
+    compiled = torch.compile(
+        lambda x: checkpoint(block, x, use_reentrant=False),
+        fullgraph=True,
+        dynamic=True,
+        backend=backend,
+    )
+    for length in (50, 77, 300):
+        x = spoiled(length).requires_grad_()
+        output, record = compiled(x)
+        output.sum().backward()
+        torch.testing.assert_close(record, torch.ops.nancheck.stats(x.sin()), rtol=1e-5, atol=0)
+    assert backend.frame_count == 1
+
+
+def test_stats_under_export():
+    model = Fn(lambda x: torch.ops.nancheck.stats(nancheck.check(x, "x") * 2))
+    exported = torch.export.export(
+        model, (torch.ones(5),), dynamic_shapes=(({0: torch.export.Dim("n")},),)
+    )
+    assert exported.module()(torch.tensor([1.0, -3.0, NAN]))[:4].tolist() == [-6, 2, 6, 1]
+
+
+def test_unscale_is_kept_although_its_result_is_unused():
+    @torch.compile(fullgraph=True, dynamic=True)
+    def unscale(grads, found_inf, inv_scale):
+        nancheck.unscale_(grads, found_inf, inv_scale)
+
+    for length, bad in ((4, 2.0), (9, NAN)):
+        grads, found_inf = (
+            [torch.full((length,), 8.0), torch.tensor([bad, 2]).half()],
+            torch.zeros(()),
+        )
+        unscale(grads, found_inf, torch.tensor(0.25))
+        assert (grads[0].tolist(), grads[1][1], found_inf) == ([2] * length, 0.5, bad != bad)
+
+
+def test_clipping_compiles_whole():
+    parameter = nn.Parameter(torch.zeros(2))
+    parameter.grad = torch.tensor([3.0, 4.0])
+    clip = torch.compile(lambda p: nancheck.clip_grad_norm_([p], 1.0), fullgraph=True)
+    assert clip(parameter) == pytest.approx(5)
+    assert parameter.grad.tolist() == pytest.approx([0.6, 0.8])
+
+
+@pytest.mark.parametrize("checkpointed", [False, True])
+def test_check_is_kept_although_its_result_is_unused(checkpointed):
+    def inner(x):
+        nancheck.check(x * 0 + 42, "answer")
+        return x.log()
+
+    outer = (lambda x: checkpoint(inner, x, use_reentrant=False)) if checkpointed else inner
+    model = nn.Sequential(nn.Linear(4, 4), Fn(outer))
+    monitor = watch(model)
+    step(torch.compile(model, fullgraph=True, dynamic=True), sgd(model))
+    assert "check `answer` 42 " in " ".join(str(monitor.incidents[0]).split())
+
+
+class Layer(nn.Module):
+    """Its trap is a buffer, so that arming it changes no graph."""
+
+    def __init__(self):
+        super().__init__()
+        self.linear, self.root = nn.Linear(4, 4), Fn(torch.sqrt)
+        self.register_buffer("shift", torch.tensor(1.0))
+
+    def forward(self, x):
+        return self.root(self.linear(x).square() + self.shift)
+
+
+class Stack(nn.Module):
+    def __init__(self, depth=3, checkpointed=False):
+        super().__init__()
+        self.layers = nn.ModuleList(Layer() for _ in range(depth))
+        self.checkpointed = checkpointed
+
+    def forward(self, x):
+        for layer in self.layers:
+            x = checkpoint(layer, x, use_reentrant=False) if self.checkpointed else layer(x)
+            x = x.relu_() if type(layer) is nn.Linear else x
+        return x
+
+
+def before(model, options):
+    monitor = watch(model, every=2)
+    return monitor, torch.compile(model, **options)
+
+
+def after(model, options):
+    compiled = torch.compile(model, **options)
+    return watch(model, every=2), compiled
+
+
+def on_the_wrapper(model, options):
+    compiled = torch.compile(model, **options)
+    return watch(compiled, every=2), compiled
+
+
+def after_the_first_call(model, options):
+    compiled = torch.compile(model, **options)
+    compiled(torch.randn(8, 4))
+    return watch(compiled, every=2), compiled
+
+
+def method_before(model, options):
+    model.compile(**options)
+    return watch(model, every=2), model
+
+
+def method_after(model, options):
+    monitor = watch(model, every=2)
+    model.compile(**options)
+    return monitor, model
+
+
+def each_block(model, options):
+    monitor = watch(model, every=2)
+    for layer in model.layers:
+        layer.compile(**options)
+    return monitor, model
+
+
+def each_block_wrapped(model, options):
+    monitor = watch(model, every=2)
+    for index, layer in enumerate(model.layers):
+        model.layers[index] = torch.compile(layer, **options)
+    return monitor, model
+
+
+WAYS = [before, after, on_the_wrapper, after_the_first_call, method_before, method_after]
+WAYS += [each_block, each_block_wrapped]
+
+
+def recorded(monitor, compiled):
+    """Which modules have a record of their output, and of its gradient, after a backward pass."""
+    compiled(torch.randn(8, 4)).mean().backward()
+    names = {module: name for name, module in monitor._watch.named_modules()}
+    labels = monitor._watch.recording.log.labels
+    roles = (Role.OUTPUT, Role.GRADIENT)
+    return [
+        {names[visit.module] for role, visit, _ in labels if role is wanted} for wanted in roles
+    ]
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_every_way_to_compile(way):
+    model, backend = Stack(depth=10), CompileCounterWithBackend("aot_eager")
+    monitor, compiled = way(model, {"fullgraph": True, "backend": backend})
+    optimizer = sgd(model)
+    for _ in range(5):
+        step(compiled, optimizer)
+    blocks = {"", *(f"layers.{index}" for index in range(10))}
+    assert all(blocks <= names for names in recorded(monitor, compiled))
+    optimizer.step()
+    model.layers[7].shift.fill_(-1e9)
+    step(compiled, optimizer)
+    assert where(monitor) == (6, "forward", "layers.7.root", "sqrt")
+    assert "second call" not in str(monitor.incidents[0])
+    assert backend.frame_count <= 2
+
+    monitor.close()
+    assert compiled(torch.randn(8, 4)).isnan().all()
+    assert len(monitor.incidents) == 1
+
+
+@pytest.mark.parametrize("checkpointed", [False, True])
+def test_inductor_with_dynamic_shapes(checkpointed):
+    model = Stack(checkpointed=checkpointed)
+    twin, backend = copy.deepcopy(model), CompileCounterWithBackend("inductor")
+    monitor, compiled = before(model, {"fullgraph": True, "dynamic": True, "backend": backend})
+    optimizers = sgd(model), sgd(twin)
+    for size in (8, 5, 11):
+        batch = torch.randn(size, 4)
+        assert step(compiled, optimizers[0], batch) == pytest.approx(
+            step(twin, optimizers[1], batch)
+        )
+    assert all(len(names) == 4 for names in recorded(monitor, compiled))
+    optimizers[0].step()
+    model.layers[1].shift.zero_()
+    nn.init.zeros_(model.layers[1].linear.weight), nn.init.zeros_(model.layers[1].linear.bias)
+    step(compiled, optimizers[0])
+    assert where(monitor) == (4, "backward", "layers.1.root", "sqrt")
+    assert backend.frame_count == 1
+
+
+def test_a_stock_root_with_in_place_blocks():
+    model = nn.Sequential(nn.Linear(4, 4), nn.ReLU(inplace=True), nn.Linear(4, 4), Layer())
+    monitor, compiled = before(model, {"fullgraph": True, "backend": "aot_eager"})
+    optimizer = sgd(model)
+    step(compiled, optimizer)
+    model[3].shift.fill_(-1e9)
+    step(compiled, optimizer)
+    assert where(monitor) == (1, "forward", "3.root", "sqrt")
+    with torch.no_grad():
+        compiled(torch.randn(8, 4))
+
+
+def test_other_random_numbers_in_the_replay_leave_the_op_open_and_the_block_right():
+    model = Net()
+    model.blocks[2].trap = Layer()
+    model.blocks[2].trap.shift.fill_(-1e9)
+    model.blocks[0].drop = Fn(lambda x: x * (1 + 100 * torch.rand(())))
+    monitor, compiled = before(model, {"fullgraph": True})
+    step(compiled, sgd(model))
+    assert where(monitor) == (0, "forward", "blocks.2", None)
+    assert "running it again gave other values" in str(monitor.incidents[0])
+
+
+def mean_square(output):
+    return output.square().mean()
+
+
+@pytest.mark.parametrize("scaled", [False, True])
+@pytest.mark.parametrize("part", ["loss", "optimizer", "step"])
+def test_other_compiled_parts(part, scaled):
+    def run(watched):
+        torch.compiler.reset()
+        torch.manual_seed(0)
+        model, scaler = Stack(), nancheck.GradScaler("cpu", enabled=scaled)
+        optimizer = torch.optim.Adam(model.parameters())
+        monitor = nancheck.install(model, every=2, directory=None) if watched else None
+        backend = CompileCounterWithBackend("aot_eager")
+
+        def maybe(name, function, **options):
+            return torch.compile(function, backend=backend, **options) if part == name else function
+
+        loss_of = maybe("loss", mean_square, fullgraph=True)
+        update = maybe("optimizer", lambda: scaler.step(optimizer))
+
+        def whole(batch):
+            optimizer.zero_grad()
+            loss = loss_of(model(batch))
+            scaler.scale(loss).backward()
+            update()
+            scaler.update()
+            return loss
+
+        whole = maybe("step", whole)
+        losses = [whole(torch.randn(8, 4)).item() for _ in range(3)]
+        graphs = backend.frame_count
+        losses += [whole(torch.randn(8, 4)).item() for _ in range(4)]
+        assert backend.frame_count == graphs > 0
+        if watched:
+            model.layers[1].shift.fill_(-1e9)
+            with pytest.raises(nancheck.NonFiniteError):
+                whole(torch.randn(8, 4))
+            assert where(monitor)[:2] == (7, "forward")
+            assert monitor.incidents[0].module in ("layers.1", "layers.1.root")
+            assert all(parameter.isfinite().all() for parameter in model.parameters())
+            monitor.close()
+        return losses
+
+    assert run(True) == run(False)
+
+
+def test_a_nan_born_in_a_compiled_loss_is_reported_without_a_guess():
+    model = Stack()
+    monitor, loss_of = watch(model), torch.compile(lambda y: (-y).log().mean(), backend="aot_eager")
+    optimizer = sgd(model)
+    loss_of(model(torch.randn(8, 4))).backward()
+    optimizer.step()
+    assert where(monitor) == (0, None, None, None)
+
+
+def test_probes_add_no_kernel_inside_a_block():
+    def kernels(watched, layers):
+        torch.compiler.reset()
+        metrics.reset()
+        torch.manual_seed(0)
+        layer = nn.TransformerEncoderLayer(
+            16, 2, 32, 0.0, "gelu", batch_first=True, norm_first=True
+        )
+        model = nn.Sequential(*(nn.TransformerEncoder(layer, layers) for _ in range(2)))
+        if watched:
+            watch(model)
+        with torch.compiler.config.patch(force_disable_caches=True):
+            torch.compile(model, fullgraph=True)(torch.randn(2, 8, 16)).sum().backward()
+        return metrics.generated_kernel_count
+
+    # A block's boundaries cost a few kernels, however much lies between them.
+    shallow, deep = kernels(False, 1), kernels(False, 2)
+    assert deep > 1.5 * shallow
+    assert kernels(True, 2) - deep == kernels(True, 1) - shallow
