@@ -17,6 +17,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 Function = TypeVar("Function", bound=Callable[..., Any])
 Operator = Any  # a torch._ops.OpOverload
 
+LIBRARY_PATH = torch._C.__file__
+
 # Tensors
 
 without_torch_function = torch._C.DisableTorchFunction
@@ -80,6 +82,10 @@ def in_backward() -> bool:
 def in_function_forward() -> bool:
     """Only Function.apply and inference mode switch forward-mode differentiation off."""
     return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
+# Their Functions talk to other processes in backward, or can run only once.
+UNREPEATABLE_MODULES = ("torch.nn.parallel", "torch.distributed", "torch._functorch")
 
 
 def function_of(context: Any) -> Any:

@@ -32,6 +32,8 @@ def train(function=lambda y: y, *, before=None, batch=None, between=None, dtype=
             if between is not None:
                 between(model)
             optimizer.step()
+            if monitor.incidents:
+                break
     assert monitor.incidents or all(t.isfinite().all() for t in model.state_dict().values())
     return monitor.incidents
 

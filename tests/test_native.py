@@ -1,6 +1,7 @@
 """The kernels alone, under sanitizers and on another architecture, with warnings as errors."""
 
 import io
+import math
 import os
 import platform
 import random
@@ -25,6 +26,7 @@ SOURCES = [
 ]
 FLAGS = ["-std=c++17", "-pthread", "-Wall", "-Wextra", "-Wshadow", "-Werror", f"-I{CSRC}"]
 SANITIZE = ["-O1", "-g", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
+FACTOR = 1.37  # rounds, and overflows some
 HERE = [name for name, missing in _C.instruction_sets().items() if not missing]
 
 
@@ -83,22 +85,36 @@ def encode(view, misalignment):
     return struct.pack(f"{len(header)}q", *header) + data
 
 
+def is_scalable(view):
+    dims = sorted((step, n) for step, n in zip(view.stride(), view.shape, strict=True) if n > 1)
+    dense = all(step == math.prod(n for _, n in dims[:i]) for i, (step, _) in enumerate(dims))
+    return view.element_size() > 1 and (dense or not view.numel())
+
+
+def product(view):
+    wide = torch.promote_types(view.dtype, torch.float32)
+    return (view.to(wide) * torch.tensor(FACTOR, dtype=wide)).to(view.dtype)
+
+
 @pytest.fixture(scope="module")
 def cases():
     tensors = list(views())
     encoded = b"".join(encode(tensor, index % 5) for index, tensor in enumerate(tensors))
-    return encoded, [list(expected(tensor).values()) for tensor in tensors]
+    products = [product(tensor) for tensor in tensors if is_scalable(tensor)]
+    return encoded, [list(expected(tensor).values()) for tensor in tensors * 2 + products]
 
 
 def check(command, cases, instruction_sets):
     encoded, wanted = cases
     output = io.BytesIO(
-        subprocess.run(command, input=encoded, stdout=subprocess.PIPE, check=True).stdout
+        subprocess.run(
+            [*command, str(FACTOR)], input=encoded, stdout=subprocess.PIPE, check=True
+        ).stdout
     )
     for name in instruction_sets:
         assert output.readline().decode().strip() == name
-        records = np.frombuffer(output.read(2 * len(wanted) * 11 * 8)).reshape(-1, 11).tolist()
-        for index, (record, right) in enumerate(zip(records, wanted * 2, strict=True)):
+        records = np.frombuffer(output.read(len(wanted) * 11 * 8)).reshape(-1, 11).tolist()
+        for index, (record, right) in enumerate(zip(records, wanted, strict=True)):
             assert record == right, f"{name}, case {index}"
     assert not output.read()
 
@@ -110,7 +126,7 @@ def test_under_address_and_undefined_behaviour_sanitizers(tmp_path, cases):
 
     # The same run must fail if a case claims one element more than it has.
     lie = struct.pack("6q", FLOATS.index(torch.float16), 66, 0, 1, 34, 1) + bytes(66)
-    caught = subprocess.run([harness], input=lie, capture_output=True)
+    caught = subprocess.run([harness, "1"], input=lie, capture_output=True)
     assert b"heap-buffer-overflow" in caught.stderr
 
 

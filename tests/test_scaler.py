@@ -67,7 +67,7 @@ def random_run(scaler_class, seed):
         for call in calls:
             try:
                 call()
-            except (RuntimeError, AssertionError, AttributeError) as error:
+            except Exception as error:  # torch has many, and ours must be the same
                 history.append(repr(error))
         model.zero_grad()
         history.append((scaler.state_dict(), fingerprint(model, *optimizers)))

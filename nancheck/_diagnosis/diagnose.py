@@ -196,7 +196,7 @@ def _from_unseen_code(origin: Origin, harm: Harm) -> Finding:
         note = "this line read it from a tensor that is no input, parameter or buffer of the model"
         return Finding(None, site=Site(site.filename, site.lineno), notes=[note])
     note = "no torch operation wrote it: a custom kernel did, or the memory was never written"
-    if origin.place.op is None and site.module is not None:
+    if origin.stayed_in_module and origin.place.entry.kind is Kind.CALL:
         return Finding("forward", site=Site(module=site.module), notes=[note])
     return Finding(
         None, site=Site(site.filename, site.lineno), notes=[f"{note}; this line read it"]

@@ -52,6 +52,7 @@ class Origin:
     state: Tensor | None = None
     given: Given | None = None
     samples: list[int] | None = None
+    stayed_in_module: bool = False  # UNSEEN: its memory was allocated in the module that read it
     touches_gradients: bool = False
     index: int = 0  # in order of time
 

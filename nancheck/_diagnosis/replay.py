@@ -49,7 +49,7 @@ class _TracedRunner(Runner):
 
     def leave(self, probe: Probe, visit: Visit, output: Any) -> None:
         with self._replay.tracer.paused():
-            self._replay.note_samples(tensors_in(output))
+            self._replay.note_samples(visit.module, tensors_in(output))
             super().leave(probe, visit, output)
 
 
@@ -118,11 +118,11 @@ class Replay:
         if value is not None and (value.last_use is not None or value in self._wanted):
             self._values[value] = tensor
 
-    def note_samples(self, outputs: list[Tensor]) -> None:
+    def note_samples(self, module: nn.Module, outputs: list[Tensor]) -> None:
         """Modules hand on batch-first tensors, whatever shapes they use inside."""
         for tensor in outputs:
             if is_plain(tensor) and (tensor.is_floating_point() or tensor.is_complex()):
-                origins = self.tracer.origins_of(tensor)
+                origins = self.tracer.origins_of(tensor, module=module)
                 if len(origins) != 1 or origins[0].deliberate or origins[0].given:
                     continue
                 # The same number further out means that the model had only reordered its batch.
@@ -218,7 +218,7 @@ class Replay:
             thread.runner = None
         with self.tracer.paused():
             outputs = [tensor for tensor, _ in runner.end(visit, output)]
-            self.note_samples(outputs)
+            self.note_samples(module, outputs)
             self._batch_shapes.update(tuple(tensor.shape) for tensor in outputs)
 
     def _rescaled(self, gradient: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
-from torch import Tensor, UntypedStorage
+from torch import Tensor, UntypedStorage, nn
 
 from nancheck import _torch
 from nancheck._diagnosis.blame import BORN_HERE, FROM_MASK, Experiment, Invocation, flat, is_real
@@ -42,7 +42,7 @@ class Tracer(_torch.DispatchMode):
         self.on_input = self.on_birth
         self.takes_python_data = False  # the running entry was handed a NaN that is no tensor
         self._sandbox, self._devices = sandbox, devices
-        self._made = WeakKeyDictionary[UntypedStorage, None]()
+        self._made = WeakKeyDictionary[UntypedStorage, Place]()
         self._paused = False
 
     @contextmanager
@@ -53,12 +53,17 @@ class Tracer(_torch.DispatchMode):
         finally:
             self._paused = before
 
-    def origins_of(self, tensor: Tensor, *, nan_only: bool = False) -> list[Origin]:
+    def origins_of(
+        self, tensor: Tensor, *, nan_only: bool = False, module: nn.Module | None = None
+    ) -> list[Origin]:
+        """`module` is the one that has just returned the tensor."""
         with self.paused(), torch.no_grad():
             stats = read_stats([tensor])[0]
             if not (stats.nan if nan_only else stats.nonfinite):
                 return []
-            self._labels_of(tensor, Operand(stats, tensor.dtype), None)
+            reader = self.places.here(None)[0]
+            reader.site = reader.site._replace(module=module)
+            self._labels_of(tensor, Operand(stats, tensor.dtype), reader)
             return self.taints.origins_of(tensor, nan_only=nan_only)
 
     def was_made_here(self, tensor: Tensor) -> bool:
@@ -83,7 +88,7 @@ class Tracer(_torch.DispatchMode):
             result = self._follow(invocation, written, place, forward)
         outputs = [tensor for tensor in (*flat(result), *written) if isinstance(tensor, Tensor)]
         if not operator.is_view or name in _FROM_PYTHON:
-            self._note_made(outputs, invocation, fresh=name in _FROM_PYTHON)
+            self._note_made(outputs, invocation, place, fresh=name in _FROM_PYTHON)
         self.places.tag_later(outputs, forward or place)
         return result
 
@@ -99,13 +104,15 @@ class Tracer(_torch.DispatchMode):
                 self._sandbox.guard_write(tensor)
         return written
 
-    def _note_made(self, outputs: list[Tensor], invocation: Invocation, fresh: bool) -> None:
+    def _note_made(
+        self, outputs: list[Tensor], invocation: Invocation, place: Place, fresh: bool
+    ) -> None:
         inputs = [storage_of(t) for t in invocation.values() if isinstance(t, Tensor)]
         for storage in map(storage_of, outputs):
             # torch.from_numpy looks fresh, but shares an array's memory, and cannot be resized.
             new = storage is not None and (storage.resizable() if fresh else storage not in inputs)
             if new and storage is not None:
-                self._made[storage] = None
+                self._made[storage] = place
 
     def _follow(
         self, invocation: Invocation, written: list[Tensor], place: Place, forward: Place | None
@@ -240,13 +247,13 @@ class Tracer(_torch.DispatchMode):
         self.on_birth(origin, tensor)
         return self.taints.add(origin)
 
-    def _labels_of(self, tensor: Tensor, operand: Operand, reader: Place | None) -> Labels:
+    def _labels_of(self, tensor: Tensor, operand: Operand, reader: Place) -> Labels:
         """For a non-finite tensor. One that no traced operation spoiled gets its origin here."""
         labels = self.taints.labels_of(tensor)
         if labels is not None:
             return labels
         storage = storage_of(tensor)
-        origin = Origin(Source.UNSEEN, reader or self.places.here(None)[0], operand)
+        origin = Origin(Source.UNSEEN, reader, operand)
         if storage is not None and storage in self.given:
             origin.given = self.given[storage]
             origin.source = Source.UNSEEN if origin.given.computed else Source.GIVEN
@@ -257,6 +264,8 @@ class Tracer(_torch.DispatchMode):
             origin.source = Source.FOREIGN if origin.state is None else Source.STATE
             stored = not isinstance(origin.state, torch.nn.Parameter)
             origin.deliberate = is_mask(operand.stats, stored=stored)
+        elif storage is not None and self._made[storage].site.module is reader.site.module:
+            origin.stayed_in_module = reader.site.module is not None
         self.taints.assign(tensor, self.taints.add(origin).index)
         return origin.index
 

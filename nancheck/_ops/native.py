@@ -9,6 +9,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from nancheck import _torch
 from nancheck._ops.record import EMPTY, Records
 
 SWITCH = "NANCHECK_CPU"
@@ -39,7 +40,7 @@ class _DecliningRows:
 
 def _thread_pool_address() -> int:
     # A library's handle also finds the symbols of the libraries that it loaded.
-    function = getattr(ctypes.CDLL(torch._C.__file__), "torch_parallel_for", None)
+    function = getattr(ctypes.CDLL(_torch.LIBRARY_PATH), "torch_parallel_for", None)
     return 0 if function is None else ctypes.cast(function, ctypes.c_void_p).value or 0
 
 

@@ -12,7 +12,11 @@ from nancheck._faults import contained
 from nancheck._ops import handover
 from nancheck._watch import judging
 from nancheck._watch.harm import Sign
-from nancheck._watch.noting import hide_mode, open_recording, run_as_one_entry, show_mode
+from nancheck._watch.noting import (
+    ModeHidden,
+    open_recording,
+    run_as_one_entry,
+)
 from nancheck._watch.recording import Recording, Suspect, is_scalar
 from nancheck._watch.sites import locate
 from nancheck._watch.tape import Call, Kind
@@ -30,8 +34,8 @@ class _Pass(NamedTuple):
 @_torch.compiled_through
 def run_backward(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
     """Stands in for torch.autograd.backward."""
-    was_on, was_busy = hide_mode(), thread.busy
-    try:
+    was_busy = thread.busy
+    with ModeHidden():
         begun = _begin(original, args, kwargs)
         thread.busy = True
         try:
@@ -40,9 +44,6 @@ def run_backward(original: Callable[..., None], *args: Any, **kwargs: Any) -> No
             thread.busy = was_busy
         if begun is not None:
             _end(begun, _keeps_graph(*args, **kwargs))
-    finally:
-        if was_on:
-            show_mode()
 
 
 @_torch.never_compiled
@@ -105,12 +106,8 @@ def _note_losses(scaler: torch.amp.GradScaler, outputs: Any) -> Tensor | float |
     recording = open_recording()
     if recording is None or thread.busy or not scaler.is_enabled() or _torch.is_tracing():
         return None
-    was_on = hide_mode()
-    try:
+    with ModeHidden():
         losses = [recording.suspect(t) for t in tensors_in(outputs) if is_scalar(t)]
-    finally:
-        if was_on:
-            show_mode()
     recording.scaled = True
     if recording.outside:
         recording.scaled_losses = (recording.scaled_losses or []) + losses

@@ -4,7 +4,7 @@ from torch import Tensor
 
 from nancheck import _torch
 from nancheck._faults import contained
-from nancheck._watch.noting import hide_mode, open_recording, show_mode
+from nancheck._watch.noting import ModeHidden, open_recording
 from nancheck._watch.records import MAX_LABELS, RecordLog, Role
 from nancheck._watch.threads import thread
 from nancheck._watch.watch import active_watches
@@ -26,10 +26,6 @@ def record_check(tensor: Tensor, name: str) -> None:
         if thread.early_log is None or len(thread.early_log.labels) >= _MAX_EARLY:
             thread.early_log = RecordLog()
         log = thread.early_log
-    was_on = hide_mode()
-    try:
+    with ModeHidden():
         if len(log.labels) < MAX_LABELS:
             log.labels.append((Role.CHECK, name, log.table.write(tensor)))
-    finally:
-        if was_on:
-            show_mode()

@@ -1,9 +1,7 @@
 """Notes the torch code that runs between a model and its update. It reads no values."""
 
-import enum
 import sys
 from collections.abc import Callable
-from functools import lru_cache
 from typing import Any
 
 import torch
@@ -21,57 +19,7 @@ from nancheck._watch.sites import locate
 from nancheck._watch.tape import Entry, GradientOf, Kind, ParameterAlias
 from nancheck._watch.threads import thread
 from nancheck._watch.trees import tensors_in
-
-
-class _Use(enum.Enum):
-    COMPUTES = enum.auto()
-    IGNORED = enum.auto()  # returns no tensor and changes none
-    EXPOSES = enum.auto()  # hands the memory to code that may write to it unseen
-    LOOKS = enum.auto()  # turns a value into Python's terms
-    TESTS = enum.auto()  # computes, and is how loops check a loss before they give up a step
-    LOADS = enum.auto()  # picks or converts data, which counts as input unless it is on the tape
-    WRITES = enum.auto()  # changes its first argument
-    MARKS = enum.auto()  # changes a tensor's attributes or hooks
-    GETS_GRADIENT = enum.auto()
-    SETS_GRADIENT = enum.auto()
-
-
-# Functions from here talk to other processes in backward, or can run only once.
-_NOT_REPEATABLE = ("torch.nn.parallel", "torch.distributed", "torch._functorch")
-_TENSOR_PROPERTIES = {"T", "mT", "H", "mH", "real", "imag"}
-_USES = {
-    _Use.IGNORED: "size dim ndimension numel nelement stride storage_offset element_size "
-    "is_floating_point is_complex is_contiguous is_inference is_neg is_conj "
-    "get_device __len__ __hash__ __bool__ __int__ __index__ __deepcopy__ __reduce_ex__ "
-    "backward _set_grad_enabled pin_memory share_memory_ record_stream",
-    _Use.EXPOSES: "data_ptr untyped_storage numpy __array__ __dlpack__",
-    _Use.LOOKS: "item tolist __float__ __format__ __repr__",
-    _Use.TESTS: "isnan isinf isfinite detach eq ne lt le gt ge __eq__ __ne__ __lt__ __le__ __gt__ "
-    "__ge__",
-    _Use.LOADS: "__getitem__ index_select narrow select split chunk unbind empty tensor as_tensor "
-    "asarray from_numpy frombuffer new",
-    _Use.WRITES: "__setitem__ __iadd__ __isub__ __imul__ __itruediv__",
-    _Use.MARKS: "requires_grad_ retain_grad register_hook register_post_accumulate_grad_hook",
-}
-_USE_BY_NAME = {name: use for use, names in _USES.items() for name in names.split()}
-
-
-@lru_cache(maxsize=4096)
-def _use_of(function: Any) -> _Use:
-    name = getattr(function, "__name__", "")
-    if name in ("__get__", "__set__", "__delete__"):
-        attribute = getattr(function.__self__, "__name__", "")
-        if attribute in ("grad", "_grad") and name != "__delete__":
-            return _Use.GETS_GRADIENT if name == "__get__" else _Use.SETS_GRADIENT
-        if name == "__get__" and attribute == "data":
-            return _Use.TESTS
-        if name == "__get__":
-            return _Use.COMPUTES if attribute in _TENSOR_PROPERTIES else _Use.IGNORED
-        return _Use.WRITES if attribute == "data" else _Use.MARKS
-    if str(getattr(function, "__module__", "")).startswith("torch.distributed"):
-        return _Use.EXPOSES
-    in_place = name.endswith("_") and not name.endswith("__")
-    return _USE_BY_NAME.get(name, _Use.WRITES if in_place else _Use.COMPUTES)
+from nancheck._watch.uses import Use, use_of
 
 
 class _NotingMode(TorchFunctionMode):
@@ -104,6 +52,22 @@ def show_mode() -> None:
     recording = open_recording()
     if recording is not None and recording.outside and recording.calls and not recording.in_graph:
         _torch.insert_mode(_mode)
+
+
+class ModeHidden:
+    """Switches the mode off for a block."""
+
+    __slots__ = ("_was_on",)
+
+    @_torch.never_compiled
+    def __enter__(self) -> bool:
+        self._was_on = hide_mode()
+        return self._was_on
+
+    @_torch.never_compiled
+    def __exit__(self, *error: object) -> None:
+        if self._was_on:
+            show_mode()
 
 
 def open_recording() -> Recording | None:
@@ -142,7 +106,7 @@ def note_function(recording: Recording, running: FunctionCall) -> bool:
     """Note a differentiable Function as one entry, once. False if its operations count singly."""
     if running.node_number in recording.tape.functions:
         return True
-    if running.function.__module__.startswith(_NOT_REPEATABLE):
+    if running.function.__module__.startswith(_torch.UNREPEATABLE_MODULES):
         return True
     if not running.is_differentiable():
         return False
@@ -155,14 +119,14 @@ def note_function(recording: Recording, running: FunctionCall) -> bool:
 
 
 @contained("noting code outside the model")
-def _before(function: Any, args: Any, kwargs: Any) -> tuple[Recording, _Use, Entry | None] | None:
-    use = _use_of(function)
-    if handover.offers and (use in (_Use.WRITES, _Use.EXPOSES) or "out" in kwargs):
+def _before(function: Any, args: Any, kwargs: Any) -> tuple[Recording, Use, Entry | None] | None:
+    use = use_of(function)
+    if handover.offers and (use in (Use.WRITES, Use.EXPOSES) or "out" in kwargs):
         handover.withdraw()
-    recording = None if use in (_Use.IGNORED, _Use.EXPOSES) else noting_recording()
+    recording = None if use in (Use.IGNORED, Use.EXPOSES) else noting_recording()
     if recording is None:
         return None
-    if use is _Use.GETS_GRADIENT:
+    if use is Use.GETS_GRADIENT:
         return recording, use, None
     if _torch.in_backward() or _torch.is_tracing():
         return None
@@ -171,12 +135,12 @@ def _before(function: Any, args: Any, kwargs: Any) -> tuple[Recording, _Use, Ent
         return None
     subject = args[0] if args and isinstance(args[0], Tensor) else None
     on_tape = subject is not None and recording.tape.value_of(subject) is not None
-    if use in (_Use.LOOKS, _Use.TESTS) and on_tape and is_scalar(subject) and args[0].requires_grad:
+    if use in (Use.LOOKS, Use.TESTS) and on_tape and is_scalar(subject) and args[0].requires_grad:
         recording.note_look(args[0])
-    if use is _Use.LOOKS or (use is _Use.MARKS and not on_tape):
+    if use is Use.LOOKS or (use is Use.MARKS and not on_tape):
         return None
     # Picking a batch from a data set would otherwise put the whole data set on the tape.
-    optional = recording.stage is Stage.GRADIENTS or use is _Use.LOADS
+    optional = recording.stage is Stage.GRADIENTS or use is Use.LOADS
     if optional and not _touches_the_step(recording, args, kwargs):
         return None
     if function is torch.autograd.grad and any(
@@ -184,7 +148,7 @@ def _before(function: Any, args: Any, kwargs: Any) -> tuple[Recording, _Use, Ent
     ):
         roots = [recording.suspect(t) for t in tensors_in(args[0]) if is_scalar(t)]
         recording.note_backward([] if recording.scaled else roots, keeps_graph=True)
-    if use is _Use.WRITES and args and _is_a_parameter(recording, args[0]):
+    if use is Use.WRITES and args and _is_a_parameter(recording, args[0]):
         if recording.backwards and not any(w.counter.has_stepped for w in recording.snapshots):
             judging.judge_without_optimizer(recording, updating=True)
             return None
@@ -193,10 +157,10 @@ def _before(function: Any, args: Any, kwargs: Any) -> tuple[Recording, _Use, Ent
 
 
 @contained("noting code outside the model")
-def _after(noted: tuple[Recording, _Use, Entry | None], args: Any, result: Any) -> None:
+def _after(noted: tuple[Recording, Use, Entry | None], args: Any, result: Any) -> None:
     recording, use, entry = noted
     if entry is not None:
-        _finish(recording, entry, result, use in (_Use.WRITES, _Use.MARKS, _Use.SETS_GRADIENT))
+        _finish(recording, entry, result, use in (Use.WRITES, Use.MARKS, Use.SETS_GRADIENT))
         if args and isinstance(args[0], nn.Parameter) and _is_alias(result, args[0]):
             entry.results[0] = alias = ParameterAlias(entry)
             recording.tape.name(result, alias)
@@ -244,8 +208,7 @@ def run_as_one_entry(
     """Run a function with the mode off. A replay runs `stand_in` in its place, if given."""
     if thread.recording is None or thread.busy or thread.runner is not None:
         return function(*args, **kwargs)
-    was_on = hide_mode()
-    try:
+    with ModeHidden():
         noted = _before_whole(kind, *((*stand_in, {}) if stand_in else (function, args, kwargs)))
         thread.busy = True
         try:
@@ -255,6 +218,3 @@ def run_as_one_entry(
         if noted is not None:
             _after_whole(noted, result)
         return result
-    finally:
-        if was_on:
-            show_mode()

@@ -21,7 +21,11 @@ from nancheck import _torch
 from nancheck._faults import contained
 from nancheck._ops import handover
 from nancheck._watch import backward, calls, updates
-from nancheck._watch.noting import hide_mode, noting_recording, run_as_one_entry, show_mode
+from nancheck._watch.noting import (
+    ModeHidden,
+    noting_recording,
+    run_as_one_entry,
+)
 from nancheck._watch.probes import probe_of
 from nancheck._watch.tape import Kind
 from nancheck._watch.threads import thread
@@ -32,6 +36,7 @@ Around = Callable[..., Any]  # takes the original, then the original's arguments
 
 
 def _wrapper(original: Callable[..., Any], around: Around) -> Callable[..., Any]:
+    """Dynamo traces straight through to the original, unless that would hide a step's end."""
     ends_step = around is updates.run_scaler_step
 
     @_torch.compiled_through
@@ -121,14 +126,10 @@ def _note_discarded_gradients(owner: Optimizer | nn.Module) -> None:
 @_torch.compiled_through
 def _unseen_by_the_mode(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """These modules leave their fused path under any function mode, which changes results."""
-    was_on = hide_mode()
-    try:
+    with ModeHidden() as was_on:
         if not was_on or _holds_a_probe(args[0]):
             return original(*args, **kwargs)
         return run_as_one_entry(Kind.OP, original, args, kwargs)
-    finally:
-        if was_on:
-            show_mode()
 
 
 @_torch.never_compiled
@@ -179,16 +180,8 @@ def _swap_tensors(original: Callable[..., Any], /, *args: Any, **kwargs: Any) ->
         watch.counter.notice_manual_step()
         for tensor in (*args, *kwargs.values()) if watch.recording else ():
             watch.recording.tape.forget(tensor)  # type: ignore[union-attr]
-    return _unnoted(original, *args, **kwargs)
-
-
-def _unnoted(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    was_on = hide_mode()
-    try:
-        return function(*args, **kwargs)
-    finally:
-        if was_on:
-            show_mode()
+    with ModeHidden():
+        return original(*args, **kwargs)
 
 
 def _patch_torch(undo: ExitStack) -> None:

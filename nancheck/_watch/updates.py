@@ -1,6 +1,5 @@
 """The update: the last moment at which a step's harm can be kept from the weights."""
 
-import copy
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -15,10 +14,10 @@ from torch.optim import Optimizer
 from nancheck import _torch
 from nancheck._faults import contained
 from nancheck._incident import NonFiniteError
-from nancheck._ops.record import ABSMAX, MAX, Records
-from nancheck._watch import judging
+from nancheck._ops.record import ABSMAX, MAX
+from nancheck._watch import judging, postponed
 from nancheck._watch.calls import judge_waiting_calls
-from nancheck._watch.harm import Harm, Postponed, Sign, deliver
+from nancheck._watch.harm import Harm, Sign, deliver
 from nancheck._watch.noting import hide_mode, open_recording, show_mode
 from nancheck._watch.recording import Recording, Stage
 from nancheck._watch.threads import thread
@@ -191,7 +190,10 @@ def _judge(update: Update) -> None:
 def _judge_step(update: Update, recording: Recording, first: bool) -> None:
     table, optimizer, scaler = recording.log.table, update.optimizer, update.scaler
     gradients = judging.Gradients(recording, parameters_of(optimizer))
-    waiting = judging.Gradients(recording, _parameters_of_others(update, recording))
+    others = (
+        postponed.parameters_of_others(optimizer, update.watches) if recording.backwards else []
+    )
+    waiting = judging.Gradients(recording, others)
     judging.write_buffers(recording)
     flags = None if scaler is None else _torch.overflow_flags(scaler, optimizer)
     scale_tensor = None if scaler is None else _torch.scale_of(scaler)
@@ -211,14 +213,15 @@ def _judge_step(update: Update, recording: Recording, first: bool) -> None:
         sign = Sign.SKIP if skips else Sign.GRADIENT
         harm = Harm(sign, update.steps, recording, parameters=bad, checked=gradients.parameters)
         harm.optimizer = optimizer
-        if _deliver_postponed(update, recording):
+        if not recording.backwards and postponed.deliver_postponed(update.watches[0]):
             return
     _note_skip(update, recording, harm is not None and harm.sign is Sign.SKIP)
 
     if judging.deliver_first(judging.harms_in(recording, records, update.steps, harm)):
         return
-    if harm is None:
-        _postpone(update, recording, waiting, records, scale)
+    if harm is None and recording.backwards:
+        bad = waiting.nonfinite(records)
+        postponed.postpone(optimizer, update.steps, recording, bad, waiting.parameters)
     if first:
         risky = largest > 255 and largest > _square_limit(gradients.parameters)
         update.swept = [watch for watch in update.watches if watch.sweeping or risky]
@@ -240,63 +243,6 @@ def _note_skip(update: Update, recording: Recording, skipped: bool) -> None:
                 watch.forget_skips(keep=len(watch.skips) - 1)
         elif watch.skips and step - watch.skips[-1][0] > watch.settings.every:
             watch.forget_skips()
-
-
-def _parameters_of_others(update: Update, recording: Recording) -> list[Tensor]:
-    if not recording.backwards:
-        return []
-    optimizers = {o for watch in update.watches for o in watch.optimizers()} - {update.optimizer}
-    ours = set(map(id, parameters_of(update.optimizer))) if optimizers else set()
-    return [p for optimizer in optimizers for p in parameters_of(optimizer) if id(p) not in ours]
-
-
-def _postpone(
-    update: Update,
-    recording: Recording,
-    waiting: judging.Gradients,
-    records: Records,
-    scale: float | None,
-) -> None:
-    """Another optimizer's bad gradients may yet be mended or cleared, so they are no harm now.
-    But only now can the step be replayed, and this update be kept undoable."""
-    watch = update.watches[0]
-    if recording.backwards:
-        watch.postponed = None
-    bad = waiting.nonfinite(records)
-    if not bad or (scale is not None and not recording.scale_is_low()):
-        return
-    sign = Sign.GRADIENT if scale is None else Sign.SKIP
-    harm = Harm(sign, update.steps, recording, parameters=bad, checked=waiting.parameters)
-    if watch.listener.investigate(harm):
-        snapshots = [s for s in recording.snapshots.values() if s is not None]
-        watch.postponed = Postponed(harm, _undo_for(update.optimizer, snapshots))
-
-
-def _undo_for(optimizer: Optimizer, snapshots: list[Any]) -> Callable[[], None]:
-    weights = [(p, p.detach().clone()) for p in parameters_of(optimizer)]
-    state = {p: copy.deepcopy(entries) for p, entries in optimizer.state.items()}
-
-    def undo() -> None:
-        for parameter, saved in weights:
-            parameter.data.copy_(saved)
-        optimizer.state.clear()
-        optimizer.state.update(state)
-        for snapshot in snapshots:
-            snapshot.restore()
-
-    return undo
-
-
-def _deliver_postponed(update: Update, recording: Recording) -> bool:
-    watch = update.watches[0]
-    postponed, watch.postponed = watch.postponed, None
-    if postponed is None or recording.backwards:
-        return False
-    try:
-        return deliver(postponed.harm)
-    except NonFiniteError:
-        postponed.undo()
-        raise
 
 
 def _end(update: Update) -> None:

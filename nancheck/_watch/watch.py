@@ -2,6 +2,7 @@
 
 import itertools
 import weakref
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol
 
@@ -63,6 +64,7 @@ class Watch:
         self._next_sweep = settings.start_step
         self._sweep_asked = True
 
+        self.undo = ExitStack()  # what was changed outside the model on this watch's behalf
         self.buffers = Buffers()
         self.counter = StepCounter(settings.start_step)
         self.devices: list[torch.device] = []
@@ -130,6 +132,7 @@ class Watch:
             probe.detach(self)
         self._probes.clear()
         self.forget_skips()
+        self.undo.close()
         self.buffers = Buffers()
 
     def uses(self, optimizer: Optimizer) -> bool:

@@ -2,7 +2,8 @@
 //
 // A case on stdin is int64 values (dtype, byte count, offset, ndim, sizes, strides) and then the
 // bytes. Each case gets an allocation of exactly its size. On stdout, for each instruction set: its
-// name on a line, then every case's record from a call of its own, then all from a single call.
+// name on a line, then every case's record from a call of its own, then all from a single call,
+// then the record of each scalable case, multiplied by the factor on the command line.
 #include <cstdio>
 #include <cstdlib>
 #include <memory>
@@ -10,6 +11,7 @@
 #include <vector>
 
 #include "cpu/isa.h"
+#include "cpu/scale.h"
 #include "cpu/scan.h"
 #include "cpu/threads.h"
 
@@ -30,7 +32,7 @@ int32_t on_three_threads(int64_t begin, int64_t end, int64_t, void (*body)(int64
 
 }  // namespace
 
-int main() {
+int main(int, char** argv) {
   using namespace nancheck;
   std::vector<std::unique_ptr<char[]>> memory;
   std::vector<Layout> layouts;
@@ -52,6 +54,12 @@ int main() {
     std::vector<Record> records(2 * count);
     for (size_t i = 0; i < count; ++i) cpu::scan(&layouts[i], 1, &records[i]);
     cpu::scan(layouts.data(), static_cast<int64_t>(count), &records[count]);
+    for (Layout layout : layouts) {
+      if (!layout.scalable()) continue;
+      std::vector<char> copy(layout.data, layout.data + layout.bytes());
+      layout.data = copy.data();
+      cpu::scale(&layout, 1, std::atof(argv[1]), &records.emplace_back());
+    }
     std::printf("%s\n", isa.name.c_str());
     std::fwrite(records.data(), sizeof(Record), records.size(), stdout);
   }

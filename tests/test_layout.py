@@ -1,0 +1,40 @@
+"""The rules of docs/architecture.md."""
+
+import re
+from pathlib import Path
+
+import nancheck
+
+PACKAGE = Path(nancheck.__file__).parent
+SOURCES = {path.relative_to(PACKAGE): path.read_text() for path in PACKAGE.rglob("*.py")}
+LAYERS = [
+    {"__init__", "__main__", "_arguments", "_check", "_cli", "_monitor", "_responder"},
+    {"_report"},
+    {"_diagnosis"},
+    {"_watch"},
+    {"_scaler", "_gradients", "_stats"},
+    {"_ops", "_faults"},
+    {"_C", "_incident", "_torch", "_version"},
+]
+DEPTH = {name: depth for depth, names in enumerate(LAYERS) for name in names}
+
+
+def test_imports_point_down():
+    for path, source in SOURCES.items():
+        depth = DEPTH[path.parts[0].removesuffix(".py")]
+        imported = re.findall(r"^\s*from nancheck\.(\w+)", source, re.MULTILINE)
+        assert [name for name in imported if DEPTH[name] < depth] == [], path
+
+
+def test_private_torch_names_live_in_one_module():
+    users = {
+        str(path)
+        for path, source in SOURCES.items()
+        if re.search(r"\btorch(\.\w+)*\._[a-zA-Z]", source)
+    }
+    assert users == {"_torch.py"}
+
+
+def test_the_public_surface_is_what_all_lists():
+    public = {name for name in vars(nancheck) if not name.startswith("_")}
+    assert public == set(nancheck.__all__) - {"__version__"}
