@@ -8,4 +8,6 @@ def build() -> GPT2LMHeadModel:
     """Without dropout, whose random numbers take so long on a CPU that they would flatter us."""
     torch.manual_seed(0)
     config = GPT2Config(use_cache=False, resid_pdrop=0.0, embd_pdrop=0.0, attn_pdrop=0.0)
-    return GPT2LMHeadModel(config).train()
+    model = GPT2LMHeadModel(config).train()
+    model.loss_type = "ForCausalLM"  # or it logs a warning, which does not compile
+    return model

@@ -5,6 +5,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
+from nancheck import _torch
 from nancheck._watch import compiled as _compiled  # noqa: F401  (registers the operators)
 from nancheck._watch.checks import record_check
 
@@ -23,6 +24,6 @@ def check(tensor: Checked, name: str) -> Checked:
         raise TypeError(f"nancheck.check: `name` must be a string; got a {type(name).__name__}")
     if not torch.compiler.is_compiling():
         record_check(tensor, name)
-    elif not torch.compiler.is_exporting():  # an exported program must run without nancheck
+    elif _torch.graph_takes_effects():
         torch.ops.nancheck.check(tensor.detach(), name)
     return tensor

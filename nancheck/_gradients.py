@@ -77,10 +77,11 @@ def clip_grad_norm_(
     The norm cannot overflow on the way, and if a gradient is non-finite, none is changed. On a CPU,
     it writes only when there is something to clip. `foreach` matters only for DTensors.
     """
-    limit, norm_type = checked_limit(max_norm, "nancheck.clip_grad_norm_"), float(norm_type)
+    norm_type = float(norm_type)
     parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
     if torch.compiler.is_compiling():
-        return _clip_in_graph(gradients_of(parameters), limit, norm_type)
+        return _clip_in_graph(gradients_of(parameters), max_norm, norm_type, error_if_nonfinite)
+    limit = checked_limit(max_norm, "nancheck.clip_grad_norm_")
     return _clip(parameters, limit, norm_type, error_if_nonfinite, foreach)
 
 
@@ -109,24 +110,30 @@ def _clip(
                 return torch.tensor(0.0)
             records = gradients.measure(grads, grads[0].device, coarse=True)
             total = _total(grads, records, norm_type)
-            if strict and not total.isfinite():
-                raise RuntimeError(
-                    f"nancheck.clip_grad_norm_: the total norm of order {norm_type} is "
-                    "non-finite, so the gradients cannot be clipped; `error_if_nonfinite=False` "
-                    "leaves them as they are"
-                )
+            if strict:
+                _require_finite(total, norm_type)
             handover.offer(grads, clip_measured_(grads, records, total, limit))
             return as_users_norm(total, grads)
     return torch.nn.utils.clip_grad_norm_(parameters, limit, norm_type, strict, foreach)
 
 
-def _clip_in_graph(grads: list[Tensor], limit: float, norm_type: float) -> Tensor:
+def _clip_in_graph(grads: list[Tensor], limit: float, norm_type: float, strict: bool) -> Tensor:
     if not grads:
         return torch.tensor(0.0)
     records = torch.stack([torch.ops.nancheck.stats(g).to(grads[0].device) for g in grads])
     total = _total(grads, records, norm_type)
+    if strict:
+        _require_finite(total, norm_type)
     torch.ops.nancheck.unscale_(grads, torch.zeros_like(total), _factor(total, limit))
     return as_users_norm(total, grads)
+
+
+def _require_finite(total: Tensor, norm_type: float) -> None:
+    if not total.isfinite():
+        raise RuntimeError(
+            f"nancheck.clip_grad_norm_: the total norm of order {norm_type} is non-finite, so the "
+            "gradients cannot be clipped; `error_if_nonfinite=False` leaves them as they are"
+        )
 
 
 def _total(grads: Sequence[Tensor], records: Tensor, norm_type: float) -> Tensor:
@@ -146,7 +153,7 @@ def _total(grads: Sequence[Tensor], records: Tensor, norm_type: float) -> Tensor
 
 
 def _factor(total: Tensor, limit: float) -> Tensor:
-    return torch.where(total.isfinite(), (limit / (total + 1e-6)).clamp(max=1.0), 1.0)
+    return torch.where(total.isfinite(), (limit / (total + 1e-6)).clamp(0.0, 1.0), 1.0)
 
 
 def clip_measured_(grads: Sequence[Tensor], records: Tensor, total: Tensor, limit: float) -> Tensor:

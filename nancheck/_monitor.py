@@ -63,6 +63,12 @@ class Monitor:
         return type(None), ()
 
 
+@_faults.contained("looking for compiled code")
+def _forget_graphs_without_probes(model: nn.Module) -> None:
+    blocks = {type(block) for block in inventory.choose_blocks(model)}
+    _torch.forget_code_compiled_for({type(model), *blocks})
+
+
 def _uninstall(watch: Watch) -> None:
     calls.leave(watch)
     watch.close()
@@ -119,7 +125,7 @@ def install(
         if watch.model is model:
             _uninstall(watch)
     monitor = Monitor(model, settings, responder)
-    _torch.forget_compiled_code()
+    _forget_graphs_without_probes(model)
     if outside:
         patches.acquire()
         # Runs once: at `close`, or when the model is dropped without one.

@@ -65,14 +65,22 @@ class GradScaler(torch.amp.GradScaler):
         )
         self.min_scale = float(min_scale)
         self._allow_fp16 = allow_fp16
-        self._forget_steps()
-
-    def _forget_steps(self) -> None:
+        self._raise_to_floor()
         self._passes: dict[int, _Pass] = {}  # by optimizer, since the last update
         self._last: list[_Pass] = []
         self._checked_ahead: int | None = None
         self._floor_news: Table | None = None
         self._told_of_floor = False
+
+    def _raise_to_floor(self) -> None:
+        if self.is_enabled():
+            self._init_scale: float = max(self._init_scale, self.min_scale)
+        if (scale := _torch.scale_of(self)) is not None:
+            scale.clamp_(min=self.min_scale)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        super().load_state_dict(state_dict)
+        self._raise_to_floor()  # torch's scaler may have saved a scale of 0
 
     def __getstate__(self) -> dict[str, Any]:
         blank: dict[str, Any] = {"_passes": {}, "_last": [], "_floor_news": None}
@@ -134,7 +142,9 @@ class GradScaler(torch.amp.GradScaler):
         if _torch.scale_of(self) is None or _torch.overflow_flags(self, optimizer) is not None:
             return
         if not _torch.unscales_by_itself(optimizer):
-            super().unscale_(optimizer)
+            self.unscale_(optimizer)
+            if getattr(self.unscale_, "__func__", None) is not GradScaler.unscale_:
+                return  # a subclass may have changed the gradients since the pass
         elif "grad_scaler" in inspect.signature(optimizer.step).parameters:
             return  # it calls back into the scaler as it sees fit
         else:
@@ -148,12 +158,12 @@ class GradScaler(torch.amp.GradScaler):
     @_torch.never_compiled
     def update(self, new_scale: float | Tensor | None = None) -> None:
         scale = _torch.scale_of(self)
-        if scale is None or new_scale is not None:
+        if scale is None:
             super().update(new_scale)
         else:
             at_floor = scale <= self.min_scale
-            super().update()
-            scale.clamp_(min=self.min_scale)
+            super().update(new_scale)
+            self._raise_to_floor()
             flags = [
                 f.to(scale.device) for found in self._passes.values() for f in found.flags.values()
             ]

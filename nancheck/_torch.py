@@ -200,8 +200,6 @@ def unwrap_compiled(module: nn.Module) -> nn.Module | None:
 # Tracing and compilation
 
 
-# Before 2.13, Dynamo turns a tensor with a hook into a view that must not be written to.
-TRACED_HOOKS_FORBID_WRITES = torch.__version__ < "2.13"
 _NO_HOOK = -1
 
 
@@ -220,11 +218,40 @@ def compiled_wrapper_class() -> Any:
     return getattr(frames, "OptimizedModule", None)
 
 
-def forget_compiled_code() -> None:
-    """Graphs that were traced before a probe existed would never run it."""
+def forget_code_compiled_for(types: set[type]) -> None:
+    """A graph that was traced before a probe existed would never run it.
+
+    Graphs are shared by all modules of a type, and their guards name that type by its address.
+    """
     dynamo: Any = sys.modules.get("torch._dynamo")
-    if dynamo is not None and dynamo.convert_frame.input_codes.seen:
-        dynamo.reset_code_caches()
+    marks = [str(id(kind)) for kind in types]
+    for reference in list(dynamo.convert_frame.input_codes.seen) if dynamo else ():
+        if (code := reference()) is not None:
+            entries = dynamo.eval_frame._debug_get_cache_entry_list(code)
+            guards = "".join(str(entry.guard_manager) for entry in entries)
+            if any(mark in guards for mark in marks):
+                dynamo.eval_frame.reset_code(code)
+
+
+def graph_takes_effects() -> bool:
+    """Whether an operator that only has an effect may be added where Dynamo is tracing now.
+
+    Not to an exported program, which must run without nancheck; nor inside vmap or any
+    higher-order operator but checkpointing, which cannot run it.
+    """
+    if torch.compiler.is_exporting() or in_func_transform():
+        return False
+    translators = torch._dynamo.symbolic_convert
+    tracer: Any = translators.InstructionTranslator.current_tx().output.current_tracer
+    while tracer.parent is not None:
+        if "checkpoint" not in str(tracer.source_target):
+            return False
+        tracer = tracer.parent
+    return True
+
+
+# Dynamo then calls it, and does not trace it. This is what assume_constant_result sets.
+graph_takes_effects._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def leave_graph() -> None:

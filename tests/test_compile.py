@@ -320,3 +320,92 @@ def test_probes_add_no_kernel_inside_a_block():
     shallow, deep = kernels(False, 1), kernels(False, 2)
     assert deep > 1.5 * shallow
     assert kernels(True, 2) - deep == kernels(True, 1) - shallow
+
+
+@pytest.mark.parametrize("checkpointed", [False, True])
+@pytest.mark.parametrize("name", ["Llama", "GPT2"])
+def test_real_models_compile_whole(name, checkpointed):
+    import transformers
+
+    sizes = {"num_hidden_layers": 2, "hidden_size": 8, "num_attention_heads": 2, "vocab_size": 20}
+    config = getattr(transformers, f"{name}Config")(use_cache=False, intermediate_size=8, **sizes)
+    model, tokens = (
+        transformers.AutoModelForCausalLM.from_config(config).train(),
+        torch.ones(2, 6).long(),
+    )
+    model.loss_type, optimizer = "ForCausalLM", sgd(model)
+    if checkpointed:
+        model.gradient_checkpointing_enable()
+        model.disable_input_require_grads()  # its hook does not compile, watched or not
+
+    def graphs():
+        torch.compiler.reset()
+        backend = CompileCounterWithBackend("aot_eager")
+        compiled = torch.compile(model, backend=backend, fullgraph=not checkpointed)
+        compiled(input_ids=tokens, labels=tokens).loss.backward()
+        return backend.frame_count
+
+    unwatched, monitor = graphs(), watch(model, optimizer)
+    assert graphs() == unwatched
+    labels = monitor._watch.recording.log.labels
+    assert len({visit.module for role, visit, _ in labels if role is Role.GRADIENT}) == 3
+
+
+def branching(model, x):
+    return torch.cond(x.sum() > 0, lambda x: model.layers[0](x), lambda x: model.layers[1](x), (x,))
+
+
+def mapped(model, x):
+    return torch.vmap(lambda row: nancheck.check(model(row), "row"))(x)
+
+
+@pytest.mark.parametrize("run", [branching, mapped])
+def test_higher_order_operators_run_as_before(run):
+    model, batch = Stack(), torch.randn(8, 4)
+    wanted = run(model, batch)
+    with watch(model) as monitor:
+        output = torch.compile(lambda x: run(model, x), backend="aot_eager", fullgraph=True)(batch)
+        output.sum().backward()
+    torch.testing.assert_close(output, wanted)
+    assert not monitor.incidents
+
+
+def test_a_stock_transformer_still_compiles():
+    watch(other := Stack())
+    backend = CompileCounterWithBackend("eager")
+    layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
+    torch.compile(layer, backend=backend, fullgraph=True)(torch.randn(2, 3, 8))
+    assert backend.frame_count == 1
+    del other
+
+
+def test_install_leaves_unrelated_graphs_alone():
+    backend = CompileCounterWithBackend("eager")
+    compiled = torch.compile(Net(), backend=backend)
+    for _ in range(3):
+        compiled(torch.randn(8, 4))
+        watch(Stack()).close()
+    assert backend.frame_count == 1
+
+
+def test_inference_inside_a_larger_graph():
+    model = Stack()
+    monitor, outer = watch(model), torch.compile(lambda x: model(x * 2) + 1, backend="aot_eager")
+    model.layers[0].shift.fill_(-1e9)
+    with torch.no_grad():
+        outer(torch.randn(8, 4))
+    model.layers[0].shift.fill_(1)
+    model.layers[2].shift.fill_(-1e9)
+    step(outer, sgd(model))
+    assert [incident.module for incident in monitor.incidents] == ["layers.0", "layers.2"]
+
+
+def test_a_block_that_is_handed_a_nan_by_keyword_is_not_blamed():
+    class Spoiling(Stack):
+        def forward(self, x):
+            return self.layers[1](x=-self.layers[0](x=x).neg().sqrt())
+
+    model = Spoiling()
+    with watch(model) as monitor:
+        step(torch.compile(lambda x: model(x), backend="aot_eager"), sgd(model))
+    assert where(monitor) == (0, "forward", None, None)

@@ -275,3 +275,28 @@ def test_no_change_after_unscaling_escapes_the_monitor(spoil, outside):
     one_step(model, optimizer, scaler)
     assert model.bias.isfinite().all()
     assert not scaler.skipped
+
+
+@pytest.mark.parametrize("way", ["init", "load", "update"])
+def test_no_way_leads_below_the_floor(way):
+    model, scaler = nn.Linear(4, 1), nancheck.GradScaler("cpu", 0.0 if way == "init" else 4.0)
+    scaler.scale(torch.ones(()))
+    if way == "load":
+        scaler.load_state_dict(torch.amp.GradScaler("cpu", 0.0).state_dict())
+    if way == "update":
+        scaler.update(0.0)
+    one_step(model, OPTIMIZERS["fused"](model.parameters()), scaler)
+    assert scaler.get_scale() == 2**-14
+    assert model.weight.isfinite().all()
+
+
+def test_step_calls_a_subclasss_unscale():
+    class Spoiling(nancheck.GradScaler):
+        def unscale_(self, optimizer):
+            super().unscale_(optimizer)
+            model.bias.grad.numpy().fill(NAN)
+
+    model = nn.Linear(4, 1)
+    nancheck.install(model, directory=None)
+    with pytest.raises(nancheck.NonFiniteError):
+        one_step(model, sgd(model), Spoiling("cpu"))

@@ -35,7 +35,7 @@ def disagreement(live: RecordLog, replay: RecordLog, entries: list[Entry], gradi
     """Whether the replay of these entries computed something else than the step did."""
     again, replayed, spoiled = grouped(replay), set(entries), False
     for (role, visit), records in grouped(live).items():
-        if not isinstance(visit, Visit) or visit.call not in replayed or role is Role.FIRST_INPUT:
+        if not isinstance(visit, Visit) or visit.call not in replayed:
             continue
         others = again.get((role, visit))
         if role is Role.GRADIENT:
@@ -143,13 +143,13 @@ def _call_trees(log: RecordLog) -> list[_Node]:
     for (role, visit), outputs in records.items():
         if role is not Role.OUTPUT or not isinstance(visit, Visit):
             continue
-        inputs = records.get((Role.INPUT, visit)) or records.get((Role.FIRST_INPUT, visit), [])
+        inputs = records.get((Role.INPUT, visit), [])
         masked = any(record.neginf for record in inputs)
         overflowed = not masked and any(r.neginf and r.absmax > 1e4 for r in outputs)
         node = _Node(
             visit, any(map(_is_spoiled, inputs)), any(map(_is_spoiled, outputs)) or overflowed
         )
-        start = started.get((Role.INPUT, visit), started.get((Role.FIRST_INPUT, visit), -1))
+        start = started.get((Role.INPUT, visit), -1)
         inside = set(visit.module.modules())
         while finished and finished[-1][0] > start and finished[-1][1].visit.call is visit.call:
             child = finished[-1][1].visit.module
@@ -181,7 +181,9 @@ def from_records(harm: Harm, reason: str) -> Finding:
 def _read(harm: Harm) -> Finding:
     log = harm.recording.log if harm.recording else RecordLog()
     trees = _call_trees(log)
-    root = next((tree for tree in trees if tree.bad_output), None)
+    bad = [tree for tree in trees if tree.bad_output]
+    # A call that backward never reached is the less likely source.
+    root = max(bad, key=lambda tree: tree.visit.call.got_gradient, default=None)
     if root is None:
         if trees:
             return _after_finite_outputs(harm, log)
@@ -191,7 +193,8 @@ def _read(harm: Harm) -> Finding:
     if node is root and root.bad_input:
         values = (v for _, v in leaves(root.visit.call.arguments, objects=True, stop_at=Value))
         given = all(isinstance(v, Given) and not v.computed for v in values if isinstance(v, Value))
-        if given and (not root.children or root.children[0].bad_input):
+        in_graph = harm.recording is not None and harm.recording.in_graph
+        if given and not in_graph and (not root.children or root.children[0].bad_input):
             return Finding("input", Fault.BAD_DATA, Site(site.filename, site.lineno))
         return Finding(None, notes=["the model's inputs and outputs both held non-finite values"])
     state = _damaged_state(harm, node.visit.module)

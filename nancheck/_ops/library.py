@@ -57,3 +57,13 @@ def define_recorder(schema: str, record: Callable[..., None]) -> None:
     _library.impl(name, torch.library.fallthrough_kernel, "Autograd")
     torch.library.register_fake(f"nancheck::{name}", lambda *args: None, lib=_library)
     _torch.keep_in_order(_library, f"nancheck::{name}")
+
+
+def define_untraced(schema: str, function: Callable[..., None]) -> None:
+    """An operator that Dynamo keeps whole, and that runs `function` when autograd traces it."""
+    name = schema.partition("(")[0]
+    _library.define(f"{schema} -> ()", tags=(torch.Tag.pt2_compliant_tag,))
+    _library.impl(name, _torch.never_compiled(function), "CompositeImplicitAutograd")
+    packet = getattr(torch.ops.nancheck, name)
+    for operator in (packet, packet.default):
+        torch.fx.node.has_side_effect(operator)

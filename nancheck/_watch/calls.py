@@ -17,7 +17,7 @@ from nancheck._watch.harm import Sign
 from nancheck._watch.noting import hide_mode, note_function, open_recording, show_mode
 from nancheck._watch.probes import Probe, Run, Runner
 from nancheck._watch.recording import Recording, Stage, Suspect, is_scalar
-from nancheck._watch.records import RecordLog, Visit
+from nancheck._watch.records import Visit
 from nancheck._watch.sites import Site, locate
 from nancheck._watch.tape import Call
 from nancheck._watch.threads import thread, traffic
@@ -94,10 +94,7 @@ def _begin(probe: Probe, module: nn.Module, args: Any, kwargs: Any) -> _Begun | 
     judge_waiting_calls(wait=False)
     recording = _recording_for(probe, training)
     traffic.enter()
-    for watch in probe.watches:
-        if watch not in recording.snapshots:
-            watch.begin_step(training)
-        recording.join(watch, copy_buffers=training or module.training)
+    _join(recording, probe, training, copy_buffers=training or module.training)
 
     deep = any(watch.sweeping for watch in probe.watches)
     links = training and (deep or any(watch.links_inside for watch in probe.watches))
@@ -118,23 +115,34 @@ def _begin(probe: Probe, module: nn.Module, args: Any, kwargs: Any) -> _Begun | 
     return _Begun(recording, runner, runner.begin(probe, module, args, kwargs))
 
 
-def inside_compiled_code(probe: Probe) -> tuple[RecordLog, Call]:
-    """The model runs as part of a larger graph, so no Python sees its call or keeps its inputs."""
-    recording = open_recording()
+def begin_in_graph(probe: Probe, module: nn.Module, training: bool) -> tuple[Recording, Call]:
+    judge_waiting_calls(wait=False)
+    recording = open_recording() if training else None
     if recording is not None and (recording.discarded or recording.is_full(0.5)):
         judging.judge_and_close(recording)
         recording = None
     if recording is None:
-        recording = thread.recording = Recording(probe.watches[-1])
-        recording.in_graph = True
+        recording = Recording(probe.watches[-1])
+    recording.in_graph = True
+    _join(recording, probe, training, copy_buffers=training or module.training)
+    call = Call(module, Site(), deep=False, links=False)
+    if training:
+        thread.recording = recording
+        recording.note_call(call)
+    return recording, call
+
+
+def end_in_graph(recording: Recording, call: Call) -> None:
+    if not recording.calls:
+        recording.suspects += [Suspect(Sign.OUTPUT, slot, None) for slot in call.output_slots]
+        _judge_when_ready(recording)
+
+
+def _join(recording: Recording, probe: Probe, training: bool, *, copy_buffers: bool) -> None:
     for watch in probe.watches:
         if watch not in recording.snapshots:
-            watch.begin_step(training=True)
-            recording.join(watch, copy_buffers=True)
-    if recording.stage is Stage.GRADIENTS or not recording.calls:
-        call = Call(probe.watches[-1].model or probe.module(), Site(), deep=False, links=False)
-        recording.note_call(call)
-    return recording.log, recording.calls[-1]
+            watch.begin_step(training)
+        recording.join(watch, copy_buffers=copy_buffers)
 
 
 def _recording_for(probe: Probe, training: bool) -> Recording:
@@ -195,6 +203,10 @@ def _end(begun: _Begun, output: Any) -> None:
         return
     if thread.recording is recording:
         thread.recording = None
+    _judge_when_ready(recording)
+
+
+def _judge_when_ready(recording: Recording) -> None:
     judging.write_buffers(recording)
     _waiting.append(recording)
     judge_waiting_calls(wait=False)

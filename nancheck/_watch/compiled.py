@@ -4,55 +4,73 @@ from torch import Tensor, nn
 
 from nancheck import _torch
 from nancheck._faults import contained
-from nancheck._ops.library import define_recorder
+from nancheck._ops.library import define_recorder, define_untraced
 from nancheck._watch import calls, graphs
 from nancheck._watch.checks import record_check
 from nancheck._watch.probes import Probe
 from nancheck._watch.records import MAX_LABELS, RecordLog, Role, Visit
+from nancheck._watch.tape import Call
 from nancheck._watch.threads import thread
+
+_BEGINNINGS = (graphs.BEGIN_TRAINING, graphs.BEGIN_INFERENCE)
 
 
 @contained("recording from a compiled graph")
-def _record(tensor: Tensor, key: Tensor, position: int) -> None:
+def _record(tensor: Tensor, key: Tensor, event: int) -> None:
     with _torch.without_torch_function():
         probe = graphs.probes.get(int(key))
         module = None if probe is None else probe.module()
         if probe is None or module is None or not probe.watches or thread.replaying:
             return
-        if position == graphs.GRADIENT:
+        if event == graphs.GRADIENT:
             _record_gradient(probe, module, tensor)
-        elif not _torch.in_backward():  # where checkpointing repeats a call
-            _record_forward(probe, module, tensor, position)
+        elif _torch.in_backward() or thread.busy:
+            return  # checkpointing repeats the call
+        elif thread.runner is None:
+            _record_unannounced(probe, module, tensor, event)
+        elif module is not thread.runner.call.function:  # the wrapper records that one
+            _record_forward(thread.runner.log, thread.runner.call, module, tensor, event)
 
 
-def _record_forward(probe: Probe, module: nn.Module, tensor: Tensor, position: int) -> None:
-    if thread.runner is not None:
-        log, call = thread.runner.log, thread.runner.call
-        if module is call.function:
-            return  # the wrapper around the graph records this one
-    else:
-        log, call = calls.inside_compiled_code(probe)
+def _record_unannounced(probe: Probe, module: nn.Module, tensor: Tensor, event: int) -> None:
+    """The model runs as part of a larger graph, so no Python sees its call or keeps its inputs."""
+    is_root = any(watch.model is module for watch in probe.watches)
+    if event in _BEGINNINGS and (is_root or thread.graph_call is None):
+        training = event == graphs.BEGIN_TRAINING
+        thread.graph_call = (
+            calls.begin_in_graph(probe, module, training) if training or is_root else None
+        )
+    if thread.graph_call is None:
+        return
+    recording, call = thread.graph_call
+    _record_forward(recording.log, call, module, tensor, event)
+    if event == graphs.END and module is call.function:
+        thread.graph_call = None
+        calls.end_in_graph(recording, call)
+
+
+def _record_forward(
+    log: RecordLog, call: Call, module: nn.Module, tensor: Tensor, event: int
+) -> None:
     if len(log.labels) >= MAX_LABELS:
         return
-    finished = log.graph_visits.setdefault(module, [])
-    if position > 0 and finished:
-        visit = finished[-1]
-    else:
-        number = finished[-1].number + 1 if finished and finished[-1].call is call else 1
-        visit = Visit(call, module, number)
-    if position == 0:
-        finished.append(visit)
-    role = Role.FIRST_INPUT if position == graphs.INPUT else Role.OUTPUT
-    slot = log.table.write(tensor)
-    log.labels.append((role, visit, slot))
+    visits = log.graph_visits.setdefault(module, [])
+    if event in _BEGINNINGS:
+        number = visits[-1].number + 1 if visits and visits[-1].call is call else 1
+        visits.append(Visit(call, module, number))
+    elif event != graphs.END and visits:
+        slot = log.table.write(tensor)
+        log.labels.append((Role.INPUT if event == graphs.INPUT else Role.OUTPUT, visits[-1], slot))
+        if event == graphs.OUTPUT and module is call.function:
+            call.output_slots.append(slot)
 
 
 def _record_gradient(probe: Probe, module: nn.Module, gradient: Tensor) -> None:
     recording = probe.watches[-1].recording
-    log: RecordLog | None = None if recording is None else recording.log
-    if log is not None and log.graph_visits.get(module):
-        log.add_gradient_of(log.graph_visits[module].pop(), gradient)
+    if recording is not None and (visits := recording.log.graph_visits.get(module)):
+        recording.log.add_gradient_of(visits.pop(), gradient)
 
 
-define_recorder("record(Tensor tensor, Tensor key, int position)", _record)
+define_recorder("record(Tensor tensor, Tensor key, int event)", _record)
 define_recorder("check(Tensor tensor, str name)", record_check)
+define_untraced("record_gradient(Tensor tensor, Tensor key)", graphs.record_gradient)

@@ -1,8 +1,7 @@
-"""Records from inside a compiled graph.
+"""What a probe adds to a graph while Dynamo traces it.
 
-While Dynamo traces a block, its probe adds operators that hand the block's first input, its outputs
-and their gradients to Python as the graph runs. The graph is the same on every step, so a sweep
-of a compiled model records no further modules. Nothing is added inside a block.
+Operators hand a block's inputs, its outputs and their gradient to Python as the graph runs. The
+graph is the same on every step, so a sweep of a compiled model records no further modules.
 """
 
 import itertools
@@ -17,7 +16,7 @@ from nancheck import _torch
 if TYPE_CHECKING:
     from nancheck._watch.probes import Probe
 
-INPUT, GRADIENT = -1, -2  # any other position is that of an output
+INPUT, OUTPUT, GRADIENT, BEGIN_TRAINING, BEGIN_INFERENCE, END = range(6)
 
 probes = weakref.WeakValueDictionary[int, "Probe"]()
 _numbers = itertools.count()
@@ -34,11 +33,8 @@ def new_key(probe: "Probe") -> Tensor:
 def _floats(value: Any) -> list[Tensor]:
     """Simple enough for Dynamo to trace."""
     if isinstance(value, Tensor):
-        return (
-            [value]
-            if value.is_floating_point() and type(value) is Tensor and not value.is_nested
-            else []
-        )
+        plain = type(value) is Tensor and not value.is_nested
+        return [value] if plain and value.is_floating_point() else []
     if isinstance(value, tuple | list):
         return [tensor for item in value for tensor in _floats(item)]
     if isinstance(value, dict):
@@ -46,24 +42,27 @@ def _floats(value: Any) -> list[Tensor]:
     return []
 
 
-def trace_call(key: Tensor, has_parameters: bool, run: Any, args: Any, kwargs: Any) -> Any:
-    for tensor in _floats(args)[:1]:
-        torch.ops.nancheck.record(tensor.detach(), key, INPUT)
+def trace_call(key: Tensor, run: Any, args: Any, kwargs: Any) -> Any:
+    record = torch.ops.nancheck.record
+    record(key, key, BEGIN_TRAINING if torch.is_grad_enabled() else BEGIN_INFERENCE)
+    for tensor in _floats([args, kwargs]):
+        record(tensor.detach(), key, INPUT)
     output = run(*args, **kwargs)
     tensors = _floats(output)
-    for position, tensor in enumerate(tensors):
-        torch.ops.nancheck.record(tensor.detach(), key, position)
-    if not tensors or not tensors[0].requires_grad or tensors[0].is_leaf:
-        return output
-
-    def hook(gradient: Tensor) -> Tensor:
-        torch.ops.nancheck.record(gradient.detach(), key, GRADIENT)
-        return gradient
-
-    if not _torch.TRACED_HOOKS_FORBID_WRITES:
-        tensors[0].register_hook(hook)
-    elif has_parameters and output is tensors[0] and not any(output is arg for arg in args):
-        # The output is the module's own, so a copy, which the compiler elides, can stand for it.
-        output.register_hook(hook)
-        return output.clone()
+    for tensor in tensors:
+        record(tensor.detach(), key, OUTPUT)
+    if tensors:
+        torch.ops.nancheck.record_gradient(tensors[0], key)
+    record(key, key, END)
     return output
+
+
+def record_gradient(tensor: Tensor, key: Tensor) -> None:
+    """Dynamo sees only an operator here. Its own handling of hooks fails on common models."""
+
+    def hook(gradient: Tensor | None) -> None:
+        if gradient is not None:
+            torch.ops.nancheck.record(gradient.detach(), key, GRADIENT)
+
+    if tensor.grad_fn is not None:
+        tensor.register_hook(hook)

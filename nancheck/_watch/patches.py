@@ -124,6 +124,11 @@ def _note_discarded_gradients(owner: Optimizer | nn.Module) -> None:
 
 
 @_torch.compiled_through
+def _call_module(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    return nn.Module.__call__(module, *args, **kwargs)  # looked up now, since torch.fx replaces it
+
+
+@_torch.compiled_through
 def _unseen_by_the_mode(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """These modules leave their fused path under any function mode, which changes results."""
     with ModeHidden() as was_on:
@@ -202,7 +207,8 @@ def _patch_torch(undo: ExitStack) -> None:
     for helper in _torch.CLIP_HELPERS:
         _wrap(undo, clip_grad, helper, _clip)
     for module in (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder):
-        _wrap(undo, module, "forward", _unseen_by_the_mode)
+        # Not `forward`: torch.compile goes by the file that it is in.
+        _replace(undo, module, "__call__", _wrapper(_call_module, _unseen_by_the_mode))
 
 
 _lock = threading.RLock()

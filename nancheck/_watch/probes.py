@@ -10,7 +10,6 @@ import weakref
 from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, Any
 
-import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
@@ -41,7 +40,6 @@ class Probe:
         self.compiled: Run | None = vars(module).get(_torch.CALL_OVERRIDE)
         self.is_block = False
         self.graph_key: Tensor | None = None  # set if compiled graphs record this module
-        self.has_parameters = False
         self._is_stock = type(module).__module__.startswith("torch.nn.")
         self._containers: list[str] = []
         self.watches: list[Watch] = []
@@ -50,9 +48,9 @@ class Probe:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling():
             run = _torch.plain_call(self.module())
-            if self.graph_key is None or torch.compiler.is_exporting():
+            if self.graph_key is None or not _torch.graph_takes_effects():
                 return run(*args, **kwargs)
-            return graphs.trace_call(self.graph_key, self.has_parameters, run, args, kwargs)
+            return graphs.trace_call(self.graph_key, run, args, kwargs)
         # Code that shares a module's __dict__, as DataParallel does, shares its probe. So the
         # module being called is the one in Module.__call__'s frame, which may not be ours.
         module = sys._getframe(1).f_locals["self"]
@@ -92,7 +90,6 @@ class Probe:
         module = self.module()
         if module is not None and wanted != (self.graph_key is not None):
             self.graph_key = graphs.new_key(self) if wanted else None
-            self.has_parameters = next(module.parameters(), None) is not None
             _torch.make_dynamo_call(module, wanted)
 
     def holds(self, module: nn.Module) -> bool:

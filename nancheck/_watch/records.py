@@ -18,7 +18,6 @@ MAX_LABELS = 2**17
 
 class Role(enum.Enum):
     INPUT = "input"
-    FIRST_INPUT = "first input"  # all that a compiled graph records
     OUTPUT = "output"
     GRADIENT = "gradient at the output"
     CHECK = "check"

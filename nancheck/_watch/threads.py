@@ -17,11 +17,13 @@ if TYPE_CHECKING:
     from nancheck._watch.probes import Runner
     from nancheck._watch.recording import Recording
     from nancheck._watch.records import RecordLog
+    from nancheck._watch.tape import Call
     from nancheck._watch.updates import Update
 
 
 class _Thread(threading.local):
     runner: "Runner | None" = None  # inside a call of a watched module
+    graph_call: "tuple[Recording, Call] | None" = None  # the same, in a larger compiled graph
     recording: "Recording | None" = None  # between a call with gradients and the update
     update: "Update | None" = None  # inside an optimizer's or a scaler's step
     early_log: "RecordLog | None" = None  # checks made before the step began
