@@ -1,6 +1,7 @@
 """Every private torch name that nancheck relies on, so that an upgrade breaks one file."""
 
 import sys
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar
@@ -295,6 +296,15 @@ def running_eagerly() -> AbstractContextManager[Any]:
         return nullcontext()
     stance: AbstractContextManager[Any] = torch.compiler.set_stance("force_eager")
     return stance
+
+
+# Optimizers
+
+
+def step_pre_hooks(optimizer: Any) -> "OrderedDict[int, Callable[..., Any]]":
+    """The optimizer's own, which run after the global ones."""
+    hooks: OrderedDict[int, Callable[..., Any]] = optimizer._optimizer_step_pre_hooks
+    return hooks
 
 
 # GradScaler

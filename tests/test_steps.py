@@ -11,6 +11,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import nancheck
+from nancheck._watch.records import RecordLog
 
 IN_TRAP = ("forward", "blocks.1.trap", "log")
 
@@ -438,7 +439,7 @@ def test_watching_survives_an_interrupted_step(error):
     for register in (model.head.register_forward_hook, model.head.weight.register_hook):
         with register(interrupt), pytest.raises(error):
             step(model, optimizer)
-    with optimizer.register_step_pre_hook(interrupt), pytest.raises(error):
+    with optimizer.register_step_post_hook(interrupt), pytest.raises(error):
         step(model, optimizer)
     model.blocks[1].trap.armed = True
     step(model, optimizer)
@@ -530,3 +531,45 @@ def test_a_fault_that_only_the_lowest_scale_has_is_none():
         scaler.update()
     assert 2**-10 < scaler.get_scale() < 1
     assert not monitor.incidents
+
+
+def test_gradients_are_judged_after_the_users_optimizer_hooks():
+    model = nn.Sequential(nn.Linear(4, 4), Fn(lambda x: x + (x - x).sqrt()))
+    optimizer, divisors = sgd(model), iter([1, 1, 0])
+
+    def mend(*_):
+        divisor = next(divisors)
+        for parameter in model.parameters():
+            parameter.grad.nan_to_num_(1.0).div_(divisor)
+
+    with watch(model) as monitor, optimizer.register_step_pre_hook(mend):
+        for _ in range(3):
+            step(model, optimizer)
+    assert where(monitor) == (2, "clip", None, "div")
+    assert not optimizer._optimizer_step_pre_hooks
+
+
+def test_a_call_between_backward_and_the_update_costs_no_sweep():
+    model = Net()
+    optimizer, monitor = sgd(model, lr=INF), watch(model)
+    loss_of(model).backward()
+    with torch.no_grad():
+        loss_of(model)
+    optimizer.step()
+    assert where(monitor) == (0, "optimizer", None, None)
+
+
+@pytest.mark.parametrize("mode", ["no_grad", "frozen", "gradients on"])
+def test_serving_sweeps_only_now_and_then(mode, monkeypatch):
+    model, seen = Net().eval().requires_grad_(mode != "frozen"), []
+    real = RecordLog.add_output
+    monkeypatch.setattr(
+        RecordLog, "add_output", lambda *a, **k: seen.append(a[1].module) or real(*a, **k)
+    )
+    watch(model, every=20)
+    with torch.set_grad_enabled(mode != "no_grad"):
+        for _ in range(40):
+            kept = model(torch.randn(8, 4))
+    assert kept.isfinite().all()
+    assert seen.count(model) == 40
+    assert seen.count(model.head) in ((2,) if mode != "gradients on" else range(1, 8))

@@ -96,7 +96,7 @@ def _begin(probe: Probe, module: nn.Module, args: Any, kwargs: Any) -> _Begun | 
     traffic.enter()
     _join(recording, probe, training, copy_buffers=training or module.training)
 
-    deep = any(watch.sweeping for watch in probe.watches)
+    deep = any(watch.sweeping for watch in probe.watches) and not recording.evaluates
     links = training and (deep or any(watch.links_inside for watch in probe.watches))
     call = Call(module, locate(), deep, links and recording.outside)
     if function is not None:
@@ -208,8 +208,10 @@ def _end(begun: _Begun, output: Any) -> None:
 
 def _judge_when_ready(recording: Recording) -> None:
     judging.write_buffers(recording)
-    _waiting.append(recording)
-    judge_waiting_calls(wait=False)
+    if recording.log.table.is_on_host():
+        judging.judge_and_close(recording)
+    else:
+        _waiting.append(recording)
 
 
 def judge_waiting_calls(*, wait: bool) -> None:

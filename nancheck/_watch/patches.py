@@ -71,11 +71,11 @@ def _wrap(undo: ExitStack, owner: Any, name: str, around: Around) -> None:
 
 
 @_torch.compiled_through
-def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
+def _before_step(optimizer: Optimizer, args: Any, kwargs: Any, is_global: bool = True) -> Any:
     if is_dynamo_compiling():
         _torch.leave_graph()  # torch's optimizers end the graph here anyway
         return None
-    return updates.before_optimizer_step(optimizer, args, kwargs)
+    return updates.before_optimizer_step(optimizer, args, kwargs, is_global=is_global)
 
 
 @_torch.compiled_through
@@ -254,7 +254,9 @@ def patch_instances(
 ) -> None:
     """For `outside=False`: touch only the objects that the user handed over."""
     for optimizer in optimizers:
-        undo.callback(optimizer.register_step_pre_hook(_before_step).remove)
+        undo.callback(
+            optimizer.register_step_pre_hook(partial(_before_step, is_global=False)).remove
+        )
         undo.callback(optimizer.register_step_post_hook(_after_step).remove)
     if scaler is not None:
         _replace(undo, scaler, "scale", _ScalerMethod(scaler, "scale", backward.run_scale))

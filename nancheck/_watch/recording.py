@@ -72,6 +72,7 @@ class Recording:
         self.scale: float | None = None  # the loss scaler's, known at its step
         self.scale_floor = 0.0
         self.reported = False
+        self.evaluates = False  # with gradients on, for so long that a sweep should not go on
         self.in_graph = False  # it began inside a compiled graph
         self.weights_moved = False  # by the user's code or the optimizer, during the step
         self.buffer_slots: dict[Watch, tuple[list[Buffer], slice]] = {}
@@ -151,6 +152,7 @@ class Recording:
         while self.calls and not (self.calls[0].got_gradient or self.calls[0].awaits_backward()):
             self.calls.popleft()
             self._abandoned += 1
+        self.evaluates |= self._abandoned > _MAX_ABANDONED // 2
         return self._abandoned > before
 
     def forget_abandoned_calls(self) -> None:

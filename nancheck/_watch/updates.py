@@ -27,6 +27,7 @@ from nancheck._watch.weights import parameters_of
 # A GAN's generator output is used again after the discriminator's update, or after several.
 _MAX_UPDATES_OUTLIVED = 8
 _MAX_SKIPS_KEPT = 48
+_LAST_HOOK = -1  # a key that torch never hands out
 
 
 class ReplayReachedUpdate(Exception):
@@ -43,11 +44,12 @@ class Update:
     largest_gradient: float = 0.0
     depth: int = 1  # a subclass's step may call its parent's
     in_closure: bool = False
+    awaits_hooks: bool = False
 
 
 @contained("preparing for an update")
 def before_optimizer_step(
-    optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
+    optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any], *, is_global: bool
 ) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
     """An optimizer's pre-hook; `args` begins with the optimizer."""
     if thread.update is not None and not thread.update.in_closure:
@@ -61,8 +63,27 @@ def before_optimizer_step(
         return args, {**kwargs, "closure": _judged_closure(update, kwargs["closure"])}
     if len(args) > 1 and callable(args[1]):
         return (args[0], _judged_closure(update, args[1]), *args[2:]), kwargs
-    _judge(update)
+    if is_global and update.watches and _torch.step_pre_hooks(optimizer):
+        # The user's hooks may still change the gradients, so judge after them.
+        hooks = _torch.step_pre_hooks(optimizer)
+        if _LAST_HOOK not in hooks:
+            update.watches[0].undo.callback(hooks.pop, _LAST_HOOK, None)
+        hooks[_LAST_HOOK] = _judge_after_hooks
+        hooks.move_to_end(_LAST_HOOK)
+        update.awaits_hooks = True
+        show_mode()
+    else:
+        _judge(update)
     return None
+
+
+@contained("preparing for an update")
+def _judge_after_hooks(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+    update = thread.update
+    if update is not None and update.awaits_hooks and update.optimizer is optimizer:
+        update.awaits_hooks = False
+        hide_mode()
+        _judge(update)
 
 
 @contained("finishing an update")

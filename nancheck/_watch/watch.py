@@ -63,6 +63,7 @@ class Watch:
         self._known_damage: KnownDamage | None = None
         self._next_sweep = settings.start_step
         self._sweep_asked = True
+        self._trainable = False
 
         self.undo = ExitStack()  # what was changed outside the model on this watch's behalf
         self.buffers = Buffers()
@@ -120,7 +121,9 @@ class Watch:
         self._probes = current
         self.buffers.refresh(named)
         self.generators = inventory.private_generators(modules)
-        devices = {parameter.device for parameter in self.parameters()}
+        parameters = self.parameters()
+        self._trainable = any(parameter.requires_grad for parameter in parameters)
+        devices = {parameter.device for parameter in parameters}
         self.devices = [device for device in devices if device.type not in ("cpu", "meta")]
         for optimizer in [o for o, used in self._uses.items() if not used]:
             del self._uses[optimizer]
@@ -158,13 +161,15 @@ class Watch:
 
     def begin_step(self, training: bool) -> None:
         """Decide whether this step, or this call without gradients, is a sweep."""
-        if training:
+        if training and (self._trainable or self.counter.has_stepped):
             self.counter.notice_manual_step()
             self.sweeping = self._sweep_asked or self.counter.next >= self._next_sweep
-        else:
-            trains = self.counter.has_stepped or self.recording is not None
-            self.sweeping = not trains and self.inference_calls % self.settings.every == 0
+        elif self.recording is None:
+            due = self.inference_calls % self.settings.every == 0
+            self.sweeping = due and not self.counter.has_stepped
             self.inference_calls += 1
+        else:
+            return  # in the middle of a training step
         if self.sweeping:
             self.refresh()
         if self._known_damage is None:
