@@ -28,7 +28,7 @@ def test_planted_faults():
 
 
 def test_the_comparison_credits_each_peer_with_what_it_can_find():
-    names = "siamese_distance_sqrt_zero", "fp16_conv_poisons_batchnorm", "healthy_masked_logits"
+    names = "where_untaken_pow_branch", "fp16_conv_poisons_batchnorm", "healthy_masked_logits"
     paths = [ACCURACY / "cases" / f"{name}.py" for name in names]
     table = subprocess.check_output([sys.executable, ACCURACY / "compare.py", *paths], text=True)
     assert table.splitlines()[2:] == [
