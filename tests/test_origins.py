@@ -50,6 +50,19 @@ def test_a_mask_is_no_origin_but_what_turns_it_into_nan_is():
     assert "written on purpose, by `masked_fill`" in report
 
 
+@pytest.mark.parametrize(
+    ("function", "op"),
+    [
+        (lambda x: x * INF, "mul"),
+        (lambda x: x * torch.tensor(INF), "mul"),
+        (lambda x: x + torch.full_like(x, INF), "add"),
+        (lambda x: x + torch.tensor(NAN), "tensor"),
+    ],
+)
+def test_a_constant_that_spoils_everything_is_no_mask(function, op):
+    assert origin_of(function)[0] == ("forward", "1", op)
+
+
 def test_division_by_an_integer_zero():
     origin, report = origin_of(lambda x: x / torch.arange(8)[:, None])
     assert origin == ("forward", "1", "div")

@@ -25,6 +25,7 @@ _ALLOCATES = ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_st
 _ARITHMETIC = ("add", "sub", "rsub", "mul", "div")
 _TAKES_INTEGERS = ("div", "reciprocal", "log", "log2", "log10", "sqrt", "rsqrt", "pow", "exp")
 _FROM_PYTHON = ("lift_fresh", "lift_fresh_copy")
+_CONSTANT = "tensor"  # their name in a report
 
 
 class NeedsOtherRanks(Exception):
@@ -81,7 +82,7 @@ class Tracer(_torch.DispatchMode):
         self.places.tag()
         name = _torch.operator_name(operator)
         written = self._guard(invocation)
-        place, forward = self.places.here(name)
+        place, forward = self.places.here(_CONSTANT if name in _FROM_PYTHON else name)
         if name in _ALLOCATES or (operator.is_view and name not in _FROM_PYTHON):
             result = invocation.run()
         else:
@@ -117,7 +118,7 @@ class Tracer(_torch.DispatchMode):
     def _follow(
         self, invocation: Invocation, written: list[Tensor], place: Place, forward: Place | None
     ) -> Any:
-        from_python = place.op in _FROM_PYTHON
+        from_python = place.op == _CONSTANT
         inputs = [] if from_python else [value for value in invocation.values() if is_real(value)]
         place.inputs = _operands(inputs)
         place.scalars = [v for v in invocation.values() if type(v) in (int, float)]
@@ -142,6 +143,8 @@ class Tracer(_torch.DispatchMode):
                 self.taints.clear(tensor)
             return result
         owed = self._owed(experiment, outputs, causes)
+        if _wipes_out(place, causes):
+            owed = [FROM_MASK] * len(outputs)
         born: dict[int, Origin] = {}
 
         def origin_for(marker: int, tensor: Tensor, operand: Operand) -> int:
@@ -232,10 +235,10 @@ class Tracer(_torch.DispatchMode):
         origin = Origin(Source.BORN, forward or place, operand, from_mask=mask)
         origin.derivative = place if forward else None
         if self.takes_python_data and (
-            place.op in _FROM_PYTHON or not all(map(math.isfinite, place.scalars))
+            place.op == _CONSTANT or not all(map(math.isfinite, place.scalars))
         ):
             origin.source = Source.GIVEN
-        elif place.op in _FROM_PYTHON:
+        elif place.op == _CONSTANT:
             origin.source, origin.deliberate = Source.WRITTEN, True
         node: Any = _torch.current_node()
         if forward is not None and hasattr(node, "variable"):
@@ -276,6 +279,14 @@ def _takes_gradient(value: Any) -> bool:
 
 def _operands(tensors: list[Tensor]) -> list[Operand]:
     return [Operand(stats, t.dtype) for stats, t in zip(read_stats(tensors), tensors, strict=True)]
+
+
+def _wipes_out(place: Place, causes: list[Origin]) -> bool:
+    """Arithmetic with a written +inf that leaves nothing of finite data is no masking."""
+    written = all(cause.source is Source.WRITTEN and cause.values.stats.posinf for cause in causes)
+    whole = place.output is not None and place.output.stats.nonfinite == place.output.stats.numel
+    data = any(not operand.stats.nonfinite for operand in place.inputs)
+    return place.op in _ARITHMETIC and bool(causes) and written and whole and data
 
 
 def _is_flooded(place: Place) -> bool:
