@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, ContextDecorator, contextmanager
-from itertools import compress
+from itertools import chain, compress
 from typing import Any
 from weakref import WeakSet
 
@@ -12,11 +12,10 @@ from torch import Tensor, nn
 
 from nancheck import _torch
 from nancheck._diagnosis import faults
-from nancheck._diagnosis.blame import Invocation, is_real
 from nancheck._diagnosis.finding import Fault
-from nancheck._diagnosis.guarding import COLLECTIVES, FROM_PYTHON
+from nancheck._diagnosis.invocation import COLLECTIVES, FROM_PYTHON, Invocation, real
 from nancheck._diagnosis.live import LiveTracer, Stretch, finding_for
-from nancheck._diagnosis.origin import Origin, Place, Source
+from nancheck._diagnosis.origin import Origin, Place, Source, culprit
 from nancheck._diagnosis.progress import Callers, Progress
 from nancheck._faults import contain, contained, logger
 from nancheck._incident import Incident, NonFiniteError
@@ -110,9 +109,9 @@ class _Detector(LiveTracer):
     @contained("reporting beside an error")
     def report_beside(self, error: Exception) -> None:
         """A distribution or an `assert` refuses a NaN in Python, and cannot say where it began."""
-        if self._loose:
+        if (origin := culprit(self._loose)) is not None:
             reach = f"nothing had discarded it when the block raised {type(error).__name__}"
-            logger.warning("%s", self._incident(min(self._loose, key=_rank), reach))
+            logger.warning("%s", self._incident(origin, reach))
 
     def _trace_whole(self, invocation: Invocation) -> Any:
         try:
@@ -131,9 +130,8 @@ class _Detector(LiveTracer):
         except Exception as error:
             self._outcome.append(error)
             # `multinomial` and `binary_cross_entropy` refuse a NaN, and cannot say where it began.
-            origins = self._origins_in(invocation.values())
-            name = _torch.operator_name(invocation.operator)
-            self._raise_for(filter(_is_accident, origins), f"it reached `{name}`, which raised")
+            accidents = filter(_is_accident, self._origins_in(invocation.tensors))
+            self._raise_for(accidents, f"it reached `{invocation.name}`, which raised")
             raise
         return self._outcome[0]
 
@@ -143,8 +141,7 @@ class _Detector(LiveTracer):
         if (progress.step, progress.phase) != (self.stretch.step, self.stretch.phase):
             self._begin(Stretch(progress.phase, progress.step))
         place.entry = self.stretch
-        written = invocation.written()
-        self._stores = not all(map(self.was_made_here, written))
+        self._stores = not all(map(self.was_made_here, invocation.written))
         if callers.scaling:
             self._scalings.add(place)
         if not _torch.in_backward():
@@ -152,11 +149,11 @@ class _Detector(LiveTracer):
         elif forward is not None and forward in self._scalings and forward.op == "mul":
             self._scale = forward.inputs[-1].stats.max
         if callers.starts_backward:
-            self._raise_for(self._origins_in(invocation.values()), "it reached the loss")
+            self._raise_for(self._origins_in(invocation.tensors), "it reached the loss")
             self._loose.intersection_update(self._stored)  # the others were by-products
         elif (leaf := getattr(_torch.current_node(), "variable", None)) is not None:
             progress.note_leaf(leaf)
-            arriving = (v for v in invocation.values() if not any(v is t for t in written))
+            arriving = (tensor for tensor in invocation.tensors if not invocation.writes(tensor))
             self._raise_for(self._origins_in(arriving), "it reached the gradient of a leaf")
 
     def _after(self, place: Place, causes: list[Origin], spoiled: list[Tensor | None]) -> None:
@@ -168,13 +165,13 @@ class _Detector(LiveTracer):
         if not spoiled or op in _ONLY_LOOKS or op.startswith("new_"):
             return
         passed = [[] if t is None else self.taints.origins_of(t) for t in spoiled]
-        born = {o for os in passed for o in os if o.source is Source.BORN and o not in causes}
+        born = {o for o in chain(*passed) if o.source is Source.BORN and o not in causes}
         self._left_to_scaler.update(o for o in born if self._lower_scale_may_cure(o))
         # Beside its result, an operation may return working values, as `ctc_loss` does.
         every = self._stores or _torch.in_backward() or op.startswith(("foreach", "fused"))
-        origins = [origin for os in (passed if every else passed[:1]) for origin in os]
+        origins = list(chain(*passed)) if every else passed[0]
         self._raise_for((o for o in origins if o in born and _is_forward_overflow(o)), None)
-        self._stored.update((o for os in passed for o in os) if self._stores else ())
+        self._stored.update(chain(*passed) if self._stores else ())
         known = self._loose.intersection(causes)
         self._loose.difference_update(causes)
         if _torch.in_backward():  # the forward values here are saved or recomputed ones
@@ -192,16 +189,16 @@ class _Detector(LiveTracer):
         curable = self._scale is not None and self._scale > LOWEST_SCALE
         return curable and faults.may_depend_on_scale(origin)
 
-    def _origins_in(self, values: Iterable[Any]) -> list[Origin]:
-        tensors = [value for value in values if is_real(value)]
+    def _origins_in(self, tensors: Iterable[Tensor]) -> list[Origin]:
+        tensors = real(tensors)
         spoiled = compress(tensors, read_records(tensors)[:, NONFINITE])
         return [origin for tensor in spoiled for origin in self.origins_of(tensor)]
 
     def _raise_for(self, origins: Iterable[Origin], reach: str | None) -> None:
-        harmful = [origin for origin in origins if origin not in self._left_to_scaler]
-        if harmful:
+        harmful = culprit(origin for origin in origins if origin not in self._left_to_scaler)
+        if harmful is not None:
             self._loose.clear()  # the caller may catch this, and go on
-            raise NonFiniteError(self._incident(min(harmful, key=_rank), reach))
+            raise NonFiniteError(self._incident(harmful, reach))
 
     def _incident(self, origin: Origin, reach: str | None) -> Incident:
         finding = finding_for(origin)
@@ -233,10 +230,6 @@ def _only_views_a_gradient(operator: _torch.Operator) -> bool:
     node = _torch.current_node()
     ordinary = node is not None and not hasattr(node, "variable")
     return ordinary and _torch.operator_name(operator) not in FROM_PYTHON
-
-
-def _rank(origin: Origin) -> tuple[bool, bool, int]:
-    return origin.rank
 
 
 def _is_accident(origin: Origin) -> bool:

@@ -11,8 +11,9 @@ from torch import nn
 
 from nancheck import _torch
 from nancheck._audit.result import Audit, Entry
-from nancheck._diagnosis.rehearsal import is_sharded, rehearsing
+from nancheck._diagnosis.rehearsal import rehearsing
 from nancheck._diagnosis.survey import MARGIN, Survey
+from nancheck._diagnosis.unsharding import is_sharded
 from nancheck._report.names import Names
 from nancheck._watch.ambient import Modes
 from nancheck._watch.inventory import unwrap

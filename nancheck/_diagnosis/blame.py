@@ -6,14 +6,12 @@ operation with no rule about it.
 """
 
 import math
-from collections.abc import Callable, Iterator
-from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from nancheck import _torch
+from nancheck._diagnosis.invocation import Invocation
 from nancheck._diagnosis.origin import Origin
 from nancheck._diagnosis.taint import Labels
 
@@ -24,78 +22,19 @@ FROM_MASK = -2  # a deliberate inf that became a NaN here
 _HEALED = 0.625
 # Each origin costs a run. When more meet, the run is ruined already and the earliest are enough.
 _MAX_ORIGINS = 6
-# Batch normalisation writes these, whatever its schema says.
-_UNDECLARED_WRITES = ("running_mean", "running_var")
-_SEQUENCES = (list, tuple)
-
-
-def flat(value: Any) -> Iterator[Any]:
-    for item in value if isinstance(value, _SEQUENCES) else (value,):
-        if isinstance(item, _SEQUENCES):
-            yield from flat(item)
-        else:
-            yield item
-
-
-@lru_cache(maxsize=4096)
-def _may_write(operator: _torch.Operator) -> bool:
-    arguments = _torch.arguments_of(operator, (), {})
-    return any(write or name in _UNDECLARED_WRITES for name, _, write in arguments)
-
-
-def is_real(value: Any) -> bool:
-    return isinstance(value, Tensor) and (value.is_floating_point() or value.is_complex())
-
-
-def _map(value: Any, convert: Callable[[Any], Any]) -> Any:
-    if isinstance(value, list | tuple):
-        return [_map(item, convert) for item in value]
-    return convert(value)
-
-
-class Invocation(NamedTuple):
-    operator: _torch.Operator
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-
-    def values(self) -> Iterator[Any]:
-        return flat((*self.args, *self.kwargs.values()))
-
-    def written(self) -> list[Tensor]:
-        if not _may_write(self.operator):
-            return []
-        arguments = list(_torch.arguments_of(self.operator, self.args, self.kwargs))
-        updates = not any(name in ("training", "train") and not on for name, on, _ in arguments)
-        updates &= "backward" not in self.operator.name()
-        chosen = [
-            v for name, v, write in arguments if write or (updates and name in _UNDECLARED_WRITES)
-        ]
-        return [tensor for tensor in flat(chosen) if isinstance(tensor, Tensor)]
-
-    def outputs(self, result: Any, written: list[Tensor]) -> list[Tensor]:
-        return list({id(t): t for t in (*flat(result), *written) if is_real(t)}.values())
-
-    def mapped(self, convert: Callable[[Any], Any]) -> "Invocation":
-        kwargs = {name: _map(value, convert) for name, value in self.kwargs.items()}
-        return Invocation(self.operator, tuple(_map(self.args, convert)), kwargs)
-
-    def run(self) -> Any:
-        return self.operator(*self.args, **self.kwargs)
 
 
 class Experiment:
     """Made before the operation runs, since it may overwrite its inputs."""
 
     def __init__(
-        self,
-        invocation: Invocation,
-        labels: dict[int, Labels],
-        constant: Origin | None,
-        rewind_random: Callable[[], None],
+        self, invocation: Invocation, labels: dict[int, Labels], constant: Origin | None
     ) -> None:
         """`labels` are the non-finite inputs', by id. `constant` is a non-finite scalar's."""
-        self._invocation, self._constant, self._rewind_random = invocation, constant, rewind_random
-        self._before = {id(tensor): tensor.clone() for tensor in invocation.written()}
+        self._invocation, self._constant = invocation, constant
+        draws = torch.Tag.nondeterministic_seeded in invocation.operator.tags
+        self._random = invocation.random_state() if draws else None
+        self._before = {id(tensor): tensor.clone() for tensor in invocation.written}
         self._labels = {
             key: value.clone() if isinstance(value, Tensor) and key in self._before else value
             for key, value in labels.items()
@@ -141,6 +80,7 @@ class Experiment:
             healed = tensor.clone().masked_fill_(nonfinite & ~stays, _HEALED)
             return healed.masked_fill_(stays, math.nan) if as_nan else healed
 
-        self._rewind_random()
+        if self._random is not None:
+            self._random.restore()
         again = self._invocation.mapped(heal)
-        return again.outputs(again.run(), again.written())
+        return again.real_outputs(again.run())

@@ -6,15 +6,14 @@ from torch import nn
 from nancheck._diagnosis import faults
 from nancheck._diagnosis.finding import Fault, Finding
 from nancheck._diagnosis.origin import Source
-from nancheck._diagnosis.replay import Replay, Unavailable, replaying
+from nancheck._diagnosis.replay import CANNOT_REPLAY, Replay, replaying
+from nancheck._diagnosis.search import FORWARD_KINDS
 from nancheck._diagnosis.survey import MARGIN, Survey
 from nancheck._faults import contained
 from nancheck._float32 import Float32Forward
 from nancheck._watch.harm import Harm, Sign
 from nancheck._watch.recording import Recording
-from nancheck._watch.tape import Entry, Kind
-
-_FORWARD_KINDS = (Kind.CALL, Kind.OP, Kind.FUNCTION)
+from nancheck._watch.tape import Entry
 
 
 @contained("trying keep_float32 on a step")
@@ -26,13 +25,13 @@ def modules_to_keep(harm: Harm, finding: Finding, modules: list[nn.Module]) -> l
     under_autocast = torch.float16 in origin.place.entry.modes.autocast.values()
     if not (under_autocast and origin.values.dtype == torch.float16 and finding.site.module):
         return []
-    entries = [entry for entry in recording.tape.entries if entry.kind in _FORWARD_KINDS]
+    entries = [entry for entry in recording.tape.entries if entry.kind in FORWARD_KINDS]
     if origin.place.entry not in entries:
         return []
     try:
         kept = _at_risk(recording, entries, modules)
         return kept if kept and _cures(recording, entries, kept, harm) else []
-    except (Unavailable, MemoryError, torch.OutOfMemoryError):
+    except CANNOT_REPLAY:
         return []
 
 

@@ -2,8 +2,7 @@
 
 import sys
 import weakref
-from collections.abc import Callable, Iterator
-from functools import lru_cache
+from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
@@ -12,29 +11,18 @@ from torch import nn
 
 from nancheck import _torch
 from nancheck._diagnosis import faults
-from nancheck._diagnosis.blame import Invocation
 from nancheck._diagnosis.diagnose import _negative_variance
 from nancheck._diagnosis.finding import Fault, Finding
-from nancheck._diagnosis.origin import Origin, Place, Source
+from nancheck._diagnosis.invocation import Invocation
+from nancheck._diagnosis.origin import Operand, Origin, Place, Source
 from nancheck._diagnosis.places import Places
 from nancheck._diagnosis.sandbox import Sandbox
-from nancheck._diagnosis.taint import storage_of
+from nancheck._diagnosis.taint import Labels, storage_of
 from nancheck._diagnosis.tracer import Tracer
 from nancheck._incident import Phase
-from nancheck._ops.pieces import is_plain
 from nancheck._watch.inventory import unwrap
 from nancheck._watch.sites import Site, is_users, module_of
 from nancheck._watch.tape import Entry, Kind
-
-_kernel_of = lru_cache(maxsize=4096)(_torch.composite_kernel)
-
-
-def composite_kernel(invocation: Invocation) -> Callable[..., Any] | None:
-    """Nested tensors and subclasses have their own rules for the whole operator."""
-    if (kernel := _kernel_of(invocation.operator)) is None:
-        return None
-    tensors = (value for value in invocation.values() if isinstance(value, torch.Tensor))
-    return kernel if all(map(is_plain, tensors)) else None
 
 
 class Stretch(Entry):
@@ -74,7 +62,7 @@ class _AnyModulePlaces(Places):
 class LiveTracer(Tracer):
     def __init__(self, sandbox: Sandbox | None = None) -> None:
         self._any_module = _AnyModulePlaces()
-        super().__init__(sandbox, set(), self._any_module)
+        super().__init__(sandbox, self._any_module)
         self._found_in = weakref.WeakKeyDictionary[torch.UntypedStorage, Origin]()
         self._begin(Stretch("forward", 0))
 
@@ -83,7 +71,7 @@ class LiveTracer(Tracer):
         self.places.begin(stretch, _finished_frame())
 
     def _trace(self, invocation: Invocation) -> Any:
-        if (kernel := composite_kernel(invocation)) is None:
+        if (kernel := invocation.composite_kernel()) is None:
             return self._trace_whole(invocation)
         with self:
             return kernel(*invocation.args, **invocation.kwargs)
@@ -96,7 +84,7 @@ class LiveTracer(Tracer):
         model = None if module is None else self._any_module.models.get(module)
         return None if model is None else model()
 
-    def _labels_of(self, tensor: torch.Tensor, operand: Any, reader: Place) -> Any:
+    def _labels_of(self, tensor: torch.Tensor, operand: Operand, reader: Place) -> Labels:
         storage = storage_of(tensor)
         if storage is None:
             return super()._labels_of(tensor, operand, reader)
@@ -114,7 +102,7 @@ class LiveTracer(Tracer):
         finally:
             self.state.clear()  # its values would keep their own keys alive
         if not self.was_made_here(tensor):
-            self._found_in[storage] = self.taints.origins[labels]
+            self._found_in[storage] = self.taints.origins[-1]
         return labels
 
     def _possible_state(self, tensor: torch.Tensor) -> Iterator[torch.Tensor]:

@@ -13,16 +13,8 @@ from nancheck._ops.record import Stats
 from nancheck._watch.sites import Site
 
 _FILLS = (
-    "constant_pad_nd",
-    "fill",
-    "full",
-    "full_like",
-    "index_fill",
-    "masked_fill",
-    "new_full",
-    "scalar_tensor",
-    "scatter",
-    "threshold",
+    *("fill", "full", "full_like", "new_full", "scalar_tensor"),
+    *("constant_pad_nd", "index_fill", "masked_fill", "scatter", "threshold"),
 )
 _ADDS_A_BIAS = ("addmm", "baddbmm")
 # No activation of a working float32 model comes near this.
@@ -31,9 +23,7 @@ _ONLY_A_MASK = -1e30
 
 class Mask(NamedTuple):
     positive: bool  # as before a minimum; the negative side is always the mask's
-    rounded_at: (
-        tuple[str, Site] | None
-    )  # the operation where it first became -inf in the narrow type
+    rounded_at: tuple[str, Site] | None  # where it first became -inf in the narrow type
 
 
 class Masks:

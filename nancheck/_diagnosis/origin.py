@@ -1,12 +1,14 @@
 """Where a non-finite value came from, as a traced replay sees it."""
 
 import enum
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from nancheck._diagnosis.invocation import is_real_type
 from nancheck._ops.record import Stats
 from nancheck._watch.sites import Site
 from nancheck._watch.tape import Entry, Given
@@ -86,8 +88,8 @@ class Origin:
         return rounds and stats.neginf == stats.nonfinite and (any(lowest) or any(pure))
 
 
-def is_real_type(dtype: torch.dtype) -> bool:
-    return dtype.is_floating_point or dtype.is_complex
+def culprit(origins: Iterable[Origin]) -> Origin | None:
+    return min(origins, key=lambda origin: origin.rank, default=None)
 
 
 def is_constant(stats: Stats) -> bool:

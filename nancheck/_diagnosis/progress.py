@@ -11,7 +11,7 @@ from torch.amp import GradScaler
 from torch.optim import Optimizer
 
 from nancheck import _torch
-from nancheck._diagnosis.blame import Invocation
+from nancheck._diagnosis.invocation import Invocation
 from nancheck._diagnosis.taint import storage_of
 from nancheck._incident import Phase
 
@@ -64,13 +64,10 @@ class Progress:
     def advance(self, invocation: Invocation, callers: Callers, in_module: bool) -> None:
         if callers.update is not self._update:
             self._cross_update(callers.update)
-        tensors = (value for value in invocation.values() if isinstance(value, Tensor))
-        records = (
-            torch.is_grad_enabled() and invocation.operator is not torch.ops.aten.detach.default
-        )
+        records = torch.is_grad_enabled() and invocation.name != "detach"
         if _torch.in_backward():
             self.phase = "clip"
-        elif in_module or (records and any(tensor.requires_grad for tensor in tensors)):
+        elif in_module or (records and any(tensor.requires_grad for tensor in invocation.tensors)):
             if self._moved_by_hand:
                 self.step, self._moved_by_hand, self._model_ran = self.step + 1, False, False
             self._model_ran |= in_module
@@ -78,7 +75,7 @@ class Progress:
         elif callers.update is not None and not torch.is_grad_enabled():
             self.phase = "optimizer"
         elif self.phase == "clip" and not self._known:
-            self._moved_by_hand |= any(storage_of(t) in self._leaves for t in invocation.written())
+            self._moved_by_hand |= any(storage_of(t) in self._leaves for t in invocation.written)
 
     def _cross_update(self, update: FrameType | None) -> None:
         if update is None:

@@ -2,32 +2,15 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 from torch import nn
 
-from nancheck._diagnosis.guarding import accelerators
-from nancheck._diagnosis.replay import _is_sharded
+from nancheck._diagnosis.invocation import accelerators
 from nancheck._diagnosis.sandbox import Sandbox
 from nancheck._watch.ambient import RandomState
 from nancheck._watch.buffers import Snapshot
 from nancheck._watch.noting import ModeHidden
 from nancheck._watch.threads import traffic
-
-
-def is_sharded(model: nn.Module) -> bool:
-    return any(map(_is_sharded, model.modules()))
-
-
-class _LoneModel:
-    """What a sandbox asks of a recording."""
-
-    def __init__(self, model: nn.Module, snapshot: Snapshot | None) -> None:
-        self.snapshots = {model: snapshot}
-        self._devices = accelerators([*model.parameters(), *model.buffers()])
-
-    def random_state(self, quick: bool = False) -> RandomState:
-        return RandomState(self._devices, (), quick=quick)
 
 
 @contextmanager
@@ -36,7 +19,7 @@ def rehearsing(model: nn.Module, snapshot: Snapshot | None = None) -> Iterator[S
 
     Its writes to tensors are undone only under a `Guarding` mode.
     """
-    lone: Any = _LoneModel(model, snapshot)
-    with ModeHidden(), traffic.stopped(), Sandbox(lone) as sandbox:
-        sandbox.isolate()
+    devices = accelerators(tensor.device for tensor in (*model.parameters(), *model.buffers()))
+    with ModeHidden(), traffic.stopped(), Sandbox() as sandbox:
+        sandbox.isolate([model], [snapshot], RandomState(devices, ()))
         yield sandbox

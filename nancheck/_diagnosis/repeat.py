@@ -8,10 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from nancheck._diagnosis.guarding import accelerators
+from nancheck._diagnosis.invocation import accelerators
 from nancheck._diagnosis.live import LiveTracer
-from nancheck._diagnosis.rehearsal import is_sharded, rehearsing
+from nancheck._diagnosis.rehearsal import rehearsing
 from nancheck._diagnosis.sandbox import writable_alias
+from nancheck._diagnosis.unsharding import is_sharded
 from nancheck._ops.pieces import is_plain
 from nancheck._watch.ambient import Modes, RandomState
 from nancheck._watch.buffers import Snapshot
@@ -34,7 +35,8 @@ class KeptCall:
         self._arguments = Copier(Tensor, _kept).copy((args, kwargs))
         self._modes = Modes.current()
         weight = next(module.parameters(), None) if torch.accelerator.is_available() else None
-        self._random = RandomState(accelerators([] if weight is None else [weight]), (), quick=True)
+        devices = accelerators([] if weight is None else [weight.device])
+        self._random = RandomState(devices, (), quick=True)
 
     @contextmanager
     def tracer(self, model: nn.Module) -> Iterator[LiveTracer | None]:

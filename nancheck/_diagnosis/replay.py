@@ -13,10 +13,12 @@ import torch
 from torch import Tensor, nn
 
 from nancheck import _torch
-from nancheck._diagnosis.origin import Origin
+from nancheck._diagnosis.invocation import real
+from nancheck._diagnosis.places import Places
 from nancheck._diagnosis.sandbox import Sandbox, writable_alias
 from nancheck._diagnosis.taint import storage_of
 from nancheck._diagnosis.tracer import NeedsOtherRanks, Tracer
+from nancheck._diagnosis.unsharding import is_sharded
 from nancheck._ops.pieces import is_plain
 from nancheck._watch.probes import Probe, Runner, probe_of
 from nancheck._watch.recording import Recording
@@ -28,51 +30,74 @@ from nancheck._watch.updates import ReplayReachedUpdate
 
 
 class Unavailable(Exception):
-    """The replay cannot go this way. The message completes "the step was not replayed: ..."."""
+    """The replay cannot go this way. The message completes "could not be replayed: ..."."""
 
 
 class HarmNotRepeated(Unavailable):
     """Everything ran, and came out finite."""
 
 
+CANNOT_REPLAY = (Unavailable, MemoryError, torch.OutOfMemoryError)
+
+
 class _TracedRunner(Runner):
+    """Records every module, out of the tracer's sight."""
+
     def __init__(self, replay: "Replay", call: Call) -> None:
         super().__init__(call, replay.log, partial(replay.store, call))
-        self._replay = replay
+        self._tracer = replay.tracer
         self._deep, self.passes_by = True, False
         self.attributes = {}
 
+    def run(self, args: Any, kwargs: Any) -> None:
+        module: Any = self.call.function
+        tracer, probe = self._tracer, probe_of(module)
+        if self.call.after_backward:
+            tracer.places.calls.clear()  # a new micro-batch
+        if probe is None:
+            raise Unavailable("its module is no longer watched")
+        with tracer.paused():
+            visit = self.begin(probe, module, args, kwargs)
+            tracer.samples.begin_call(module, tensors_in((args, kwargs)))
+        tracer.places.calls[module] += 1
+        thread.runner = self
+        try:
+            output = _torch.plain_call(module)(*args, **kwargs)
+        finally:
+            thread.runner = None
+        with tracer.paused():
+            outputs = [tensor for tensor, _ in self.end(visit, output)]
+            self._note_samples(module, outputs)
+            tracer.samples.end_call(outputs)
+
     def enter(self, probe: Probe, module: nn.Module, args: Any, kwargs: Any) -> Visit | None:
-        with self._replay.tracer.paused():
+        with self._tracer.paused():
             visit = super().enter(probe, module, args, kwargs)
-        if getattr(module, "batch_first", True) is False:
-            self._replay.batch = None
+        self._tracer.samples.enter_module(module)
         if visit is not None:
-            self._replay.tracer.places.calls[module] += 1
+            self._tracer.places.calls[module] += 1
         return visit
 
     def leave(self, probe: Probe, visit: Visit, output: Any) -> None:
-        with self._replay.tracer.paused():
-            self._replay.note_samples(visit.module, tensors_in(output))
+        with self._tracer.paused():
+            self._note_samples(visit.module, tensors_in(output))
             super().leave(probe, visit, output)
+
+    def _note_samples(self, module: nn.Module, outputs: list[Tensor]) -> None:
+        for tensor in real(filter(is_plain, outputs)):
+            self._tracer.samples.note_output(tensor, self._tracer.origins_of(tensor, module=module))
 
 
 class Replay:
     def __init__(self, recording: Recording, sandbox: Sandbox, scale: float | None) -> None:
         self.recording, self.sandbox, self._scale = recording, sandbox, scale
         self.log = RecordLog()
-        self.tracer = Tracer(sandbox, {d for watch in recording.snapshots for d in watch.devices})
+        self.tracer = Tracer(sandbox, Places())
+        self.tracer.parameters = [p for watch in recording.snapshots for p in watch.parameters()]
         self.obstacle: str | None = None  # the first reason why an entry did not run
         self._values: dict[Value, Tensor] = {}
         self._wanted: set[Value] = set()
         self._first_node = _torch.next_node_number()
-        self._batch_shapes: set[tuple[int, ...]] = set()
-        self.batch: int | None = None
-
-        parameters = [p for watch in recording.snapshots for p in watch.parameters()]
-        self.tracer.gradients = lambda: [p.grad for p in parameters if p.grad is not None]
-        self.tracer.on_input = self._note_samples_of_input
-        self.tracer.on_birth = self._note_samples_at_birth
 
     def run(self, entries: list[Entry], wanted: Value | None = None) -> None:
         self._wanted = {wanted} if wanted else set()
@@ -95,12 +120,9 @@ class Replay:
             for value in done:
                 del self._values[value]
 
-    def tensor_for(self, value: Value, in_object: bool = False) -> Tensor:
+    def tensor_for(self, value: Value) -> Tensor:
         if isinstance(value, State):
-            tensor = self.sandbox.stand_in(value.tensor)
-            if _torch.is_dtensor(tensor):
-                raise Unavailable("it uses a DTensor, which one rank cannot compute with alone")
-            return tensor
+            return _require_local(self.sandbox.stand_in(value.tensor))
         if isinstance(value, GradientOf):
             leaf = value.parameter
             gradient = (self.tensor_for(leaf) if isinstance(leaf, Value) else self._leaf(leaf)).grad
@@ -128,43 +150,11 @@ class Replay:
         if value is not None and (value.last_use is not None or value in self._wanted):
             self._values[value] = tensor
 
-    def note_samples(self, module: nn.Module, outputs: list[Tensor]) -> None:
-        """Modules hand on batch-first tensors, whatever shapes they use inside."""
-        for tensor in outputs:
-            if is_plain(tensor) and (tensor.is_floating_point() or tensor.is_complex()):
-                origins = self.tracer.origins_of(tensor, module=module)
-                found = self._bad_samples(tensor) if origins else None
-                if len(origins) > 1 and len(found or ()) != 1:
-                    continue  # which sample is whose is not known
-                for origin in (o for o in origins if not (o.deliberate or o.given)):
-                    # The same number further out means that the model had only reordered its batch.
-                    known = origin.samples
-                    if known is None or (found is not None and len(found) == len(known)):
-                        origin.samples = found
-
-    def _note_samples_at_birth(self, origin: Origin, tensor: Tensor) -> None:
-        outside = origin.place.site.module is None and is_plain(tensor)
-        if outside and (tuple(tensor.shape) in self._batch_shapes or tensor.ndim == 1):
-            origin.samples = self._bad_samples(tensor)
-
-    def _note_samples_of_input(self, origin: Origin, tensor: Tensor) -> None:
-        whole = origin.given.tensor if origin.given else None
-        if whole is not None and is_plain(whole):
-            origin.samples = self._bad_samples(whole)
-
-    def _bad_samples(self, tensor: Tensor) -> list[int] | None:
-        if tensor.ndim == 0 or len(tensor) != self.batch or tensor.element_size() == 1:
-            return None
-        bad = ~tensor.detach().isfinite()
-        samples: list[int] = bad.reshape(len(tensor), -1).any(1).nonzero().flatten().tolist()
-        return samples
-
     def _thaw(self, given: Given) -> Tensor:
         if given.tensor is None:
             limit = self.recording.tape.byte_limit
             raise Unavailable(f"its inputs are larger than replay_bytes={limit}")
-        if _torch.is_dtensor(given.tensor):
-            raise Unavailable("it uses a DTensor, which one rank cannot compute with alone")
+        _require_local(given.tensor)
         if given.version not in (None, _torch.version(given.tensor)):
             raise Unavailable("a large tensor that it used has been overwritten since")
         with torch.inference_mode(False), torch.enable_grad():
@@ -197,15 +187,10 @@ class Replay:
         self.tracer.takes_python_data = entry.kind is Kind.CALL and _has_nan((args, kwargs))
         self.tracer.places.begin(entry, sys._getframe())
         if entry.kind is Kind.BACKWARD:
-            watches = self.recording.snapshots
-            if any(w.team.counts_backward_passes and w.counter.rounds <= 1 for w in watches):
-                raise Unavailable("DDP is still learning its static graph from backward passes")
-            self._require_own_graph(tensors_in(args[0] if args else kwargs["tensors"]))
-            if not self.recording.outside:
-                kwargs["retain_graph"] = True
+            self._prepare_backward(args, kwargs)
         with entry.modes.applied(), self.tracer:
             if isinstance(entry, Call):
-                self._run_call(entry, args, kwargs)
+                _TracedRunner(self, entry).run(args, kwargs)
             else:
                 for index, tensor in enumerate(tensors_in(entry.function(*args, **kwargs))):
                     if entry.kind is not Kind.FUNCTION:
@@ -215,28 +200,13 @@ class Replay:
             with self.tracer.paused():
                 self.tracer.places.tag()
 
-    def _run_call(self, call: Call, args: Any, kwargs: Any) -> None:
-        module: Any = call.function
-        if call.after_backward:
-            self.tracer.places.calls.clear()  # a new micro-batch
-        probe, runner = probe_of(module), _TracedRunner(self, call)
-        if probe is None:
-            raise Unavailable("its module is no longer watched")
-        with self.tracer.paused():
-            visit = runner.begin(probe, module, args, kwargs)
-            self.batch = _batch_size(tensors_in((args, kwargs)))
-            if getattr(module, "batch_first", True) is False:
-                self.batch = None
-        self.tracer.places.calls[module] += 1
-        thread.runner = runner
-        try:
-            output = _torch.plain_call(module)(*args, **kwargs)
-        finally:
-            thread.runner = None
-        with self.tracer.paused():
-            outputs = [tensor for tensor, _ in runner.end(visit, output)]
-            self.note_samples(module, outputs)
-            self._batch_shapes.update(tuple(tensor.shape) for tensor in outputs)
+    def _prepare_backward(self, args: Any, kwargs: Any) -> None:
+        watches = self.recording.snapshots
+        if any(w.team.counts_backward_passes and w.counter.rounds <= 1 for w in watches):
+            raise Unavailable("DDP is still learning its static graph from backward passes")
+        self._require_own_graph(tensors_in(args[0] if args else kwargs["tensors"]))
+        if not self.recording.outside:
+            kwargs["retain_graph"] = True
 
     def _rescaled(self, gradient: Tensor) -> Tensor:
         """A gradient that came back, as it would have at the replay's scale."""
@@ -274,10 +244,10 @@ class Replay:
             pending += parents
 
 
-def _batch_size(inputs: list[Tensor]) -> int | None:
-    """Known only if the inputs agree on it."""
-    sizes = {len(tensor) for tensor in inputs if is_plain(tensor) and tensor.ndim}
-    return sizes.pop() if len(sizes) == 1 else None
+def _require_local(tensor: Tensor) -> Tensor:
+    if _torch.is_dtensor(tensor):
+        raise Unavailable("it uses a DTensor, which one rank cannot compute with alone")
+    return tensor
 
 
 def _has_nan(arguments: Any) -> bool:
@@ -288,28 +258,21 @@ def _has_nan(arguments: Any) -> bool:
     )
 
 
-def _is_sharded(module: nn.Module) -> bool:
-    fsdp: Any = sys.modules.get("torch.distributed.fsdp")
-    sharded = fsdp is not None and isinstance(
-        module, fsdp.FSDPModule | fsdp.FullyShardedDataParallel
-    )
-    return sharded or any(map(_torch.is_dtensor, module.parameters(recurse=False)))
-
-
 @contextmanager
 def replaying(recording: Recording, scale: float | None = None) -> Iterator[Replay]:
     """Raises Unavailable. Everything is as it was when the block ends."""
-    for watch in recording.snapshots:
-        if not watch.unsharded and any(_is_sharded(m) for _, m in watch.named_modules()):
-            raise Unavailable("the model is sharded, and could not be gathered on one rank")
-    with traffic.stopped() as alone, warnings.catch_warnings(), Sandbox(recording) as sandbox:
+    models = {watch: watch.model for watch in recording.snapshots if watch.model is not None}
+    if any(is_sharded(model) for watch, model in models.items() if not watch.unsharded):
+        raise Unavailable("the model is sharded, and could not be gathered on one rank")
+    with traffic.stopped() as alone, warnings.catch_warnings(), Sandbox() as sandbox:
         if not alone:
             raise Unavailable("another thread is running a watched model")
         warnings.simplefilter("ignore")  # the user has had them once
         for watch in recording.upcoming_steps():
             watch.refresh()  # modules that were added since the last sweep get their names
-        sandbox.isolate()
-        for watch in recording.snapshots:
+        random = recording.random_state(quick=False)
+        sandbox.isolate(models.values(), recording.snapshots.values(), random)
+        for watch, model in models.items():
             if watch.unsharded:
-                sandbox.unshard((module for _, module in watch.named_modules()), watch.unsharded)
+                sandbox.unshard(model, watch.unsharded)
         yield Replay(recording, sandbox, scale)

@@ -15,7 +15,8 @@ from torch import Tensor, nn
 from nancheck import _torch
 from nancheck._diagnosis.unsharding import make_plain
 from nancheck._ops.pieces import is_plain
-from nancheck._watch.recording import Recording
+from nancheck._watch.ambient import RandomState
+from nancheck._watch.buffers import Snapshot
 from nancheck._watch.tape import Call
 from nancheck._watch.threads import thread
 from nancheck._watch.trees import Copier
@@ -25,43 +26,37 @@ _SCALARS = (bool, int, float, str, type(None))
 
 
 class Sandbox(ExitStack):
-    def __init__(self, recording: Recording) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self._recording = recording
         self._copier = Copier(Tensor, self._alias, _MAX_OBJECTS)
         self._real: dict[int, dict[str, Any]] = {}  # by id: a metric's hash follows its state
         self._stand_ins: dict[int, Tensor] = {}
         self._successors: dict[int, Tensor | None] = {}
         self._guarded: set[int] = set()
 
-    def isolate(self) -> None:
-        recording = self._recording
+    def isolate(
+        self, models: Iterable[nn.Module], snapshots: Iterable[Snapshot | None], random: RandomState
+    ) -> None:
+        """`snapshots` hold the buffers to start from, and `random` the state to leave behind."""
         self._set_thread_aside()
-        self.callback(recording.random_state(quick=False).restore)
+        self.callback(random.restore)
         self.enter_context(torch.inference_mode(False))
         self.enter_context(torch.no_grad())
         self.enter_context(torch.autograd.set_multithreading_enabled(False))
         self.enter_context(torch.autograd.set_detect_anomaly(False))
         self.enter_context(_torch.without_saved_tensor_hooks())
         self.enter_context(_torch.running_eagerly())
-        for watch, snapshot in recording.snapshots.items():
-            for parameter in watch.parameters():
+        for model in models:
+            for parameter in model.parameters():
                 self.guard_leaf(parameter)
-            for _, module in watch.named_modules():
+            for module in model.modules():
                 self._isolate_module(module)
-            for buffer, copy in (
-                zip(snapshot.buffers, snapshot.copies, strict=True) if snapshot else ()
-            ):
-                if isinstance(buffer.owner, dict):  # a ScriptModule's buffers live in C++
-                    stand_in = self._stand_ins[id(buffer.tensor)] = copy.clone()
-                    self.copy(buffer.owner)[buffer.key] = stand_in
-                    self._successors[id(buffer.tensor)] = buffer.owner.get(buffer.key)
-            for vacancy in snapshot.vacancies if snapshot else ():
-                self.copy(vacancy.owner)[vacancy.key] = None
+        for snapshot in filter(None, snapshots):
+            self._rewind_buffers(snapshot)
 
-    def unshard(self, modules: Iterable[nn.Module], whole: dict[int, Tensor]) -> None:
+    def unshard(self, model: nn.Module, whole: dict[int, Tensor]) -> None:
         """`whole` has the gathered parameters, by the ids of their shards."""
-        for module in modules:
+        for module in model.modules():
             for shard in module.parameters(recurse=False):
                 if (parameter := whole.get(id(shard))) is not None:
                     self._stand_ins[id(shard)], self._successors[id(parameter)] = parameter, shard
@@ -127,15 +122,18 @@ class Sandbox(ExitStack):
     def _isolate_module(self, module: nn.Module) -> None:
         if id(module) not in self._real:
             real = self._real[id(module)] = vars(module)
-            object.__setattr__(
-                module,
-                "__dict__",
-                {
-                    name: value if name == _torch.CALL_OVERRIDE else self.copy(value)
-                    for name, value in real.items()
-                },
-            )
+            copies = {k: v if k == _torch.CALL_OVERRIDE else self.copy(v) for k, v in real.items()}
+            object.__setattr__(module, "__dict__", copies)
             self.callback(object.__setattr__, module, "__dict__", real)
+
+    def _rewind_buffers(self, snapshot: Snapshot) -> None:
+        for buffer, copy in zip(snapshot.buffers, snapshot.copies, strict=True):
+            if isinstance(buffer.owner, dict):  # a ScriptModule's buffers live in C++
+                stand_in = self._stand_ins[id(buffer.tensor)] = copy.clone()
+                self.copy(buffer.owner)[buffer.key] = stand_in
+                self._successors[id(buffer.tensor)] = buffer.owner.get(buffer.key)
+        for vacancy in snapshot.vacancies:
+            self.copy(vacancy.owner)[vacancy.key] = None
 
     def _alias(self, tensor: Tensor, in_object: bool) -> Tensor:
         """The same memory, cut off from the live autograd graph."""

@@ -6,14 +6,14 @@ from torch import Tensor
 
 from nancheck import _torch
 from nancheck._diagnosis import evidence
-from nancheck._diagnosis.origin import Origin, Source
+from nancheck._diagnosis.origin import Origin, Source, culprit
 from nancheck._diagnosis.replay import HarmNotRepeated, Replay, Unavailable, replaying
 from nancheck._ops.table import read_stats
 from nancheck._watch.harm import LOWEST_SCALE, Harm, Sign
 from nancheck._watch.recording import Recording
 from nancheck._watch.tape import Entry, Kind, Value
 
-_FORWARD_KINDS = (Kind.CALL, Kind.OP, Kind.FUNCTION)
+FORWARD_KINDS = (Kind.CALL, Kind.OP, Kind.FUNCTION)
 _DIFFERS = "running it again gave other values (compiled, random or stateful code can)"
 
 
@@ -22,17 +22,11 @@ def find_origin(harm: Harm) -> Origin | None:
     recording = harm.recording
     if recording is None:
         raise Unavailable("it had ended")
-    if _torch.in_backward():
-        raise Unavailable("the optimizer steps while backward is still running")
-    if recording.in_graph:
-        raise Unavailable("the model ran inside a larger compiled graph, which keeps no inputs")
-    if not any(entry.kind in (Kind.CALL, Kind.FUNCTION) for entry in recording.tape.entries):
-        raise Unavailable("no call of the model was seen in it")
+    require_replayable(recording)
     if harm.sign is Sign.SKIP:
         origin = origin_at_lowest_scale(recording, harm.checked)
-        return (
-            origin if origin is not None and _also_at_live_scale(origin, recording, harm) else None
-        )
+        confirmed = origin is not None and _also_at_live_scale(origin, recording, harm)
+        return origin if confirmed else None
     if harm.sign is Sign.BUFFER:
         return _buffer_origin(recording, harm)
     if harm.value is not None and harm.value.source in recording.tape.entries:
@@ -44,10 +38,28 @@ def find_origin(harm: Harm) -> Origin | None:
     )
 
 
-def _forward_part(recording: Recording, entries: list[Entry]) -> list[Entry]:
+def require_replayable(recording: Recording) -> None:
+    if _torch.in_backward():
+        raise Unavailable("the optimizer steps while backward is still running")
+    if recording.in_graph:
+        raise Unavailable("the model ran inside a larger compiled graph, which keeps no inputs")
+    if not any(entry.kind in (Kind.CALL, Kind.FUNCTION) for entry in recording.tape.entries):
+        raise Unavailable("no call of the model was seen in it")
+
+
+def forward_part(recording: Recording, last: Entry | None = None) -> list[Entry]:
     """Backward matters to a later forward only if the user's code reads gradients in between."""
-    everything = recording.tape.uses_gradients
-    return [entry for entry in entries if everything or entry.kind in _FORWARD_KINDS]
+    entries, everything = recording.tape.entries, recording.tape.uses_gradients
+    entries = entries if last is None else entries[: entries.index(last) + 1]
+    return [entry for entry in entries if everything or entry.kind in FORWARD_KINDS]
+
+
+def through_backward(recording: Recording) -> list[Entry]:
+    """Unscaling and clipping were for the live scale."""
+    entries = [entry for entry in recording.tape.entries if entry.kind is not Kind.CLIP]
+    while entries and entries[-1].kind is not Kind.BACKWARD:
+        entries.pop()
+    return entries
 
 
 def _loss_is_unseen(recording: Recording) -> bool:
@@ -65,7 +77,7 @@ def _search(
     wanted: Value | None = None,
     leaves: Iterable[Tensor] = (),
     scale: float | None = None,
-) -> list[Origin]:
+) -> Origin | None:
     """`origins_in` returns None if the replay does not show the harm that the step did."""
     with replaying(recording, scale) as replay:
         for leaf in leaves:
@@ -82,11 +94,7 @@ def _search(
             recording.log, replay.log, entries, same_gradients
         ):
             raise Unavailable(replay.obstacle or _DIFFERS)
-        return origins
-
-
-def _culprit(origins: list[Origin]) -> Origin | None:
-    return min(origins, key=lambda origin: origin.rank, default=None)
+        return culprit(origins)
 
 
 def _value_origin(recording: Recording, value: Value, is_output: bool) -> Origin | None:
@@ -99,10 +107,8 @@ def _value_origin(recording: Recording, value: Value, is_output: bool) -> Origin
         computed = replay.tracer.was_made_here(tensor)
         return [o for o in origins if not o.deliberate and (computed or o.source is Source.BORN)]
 
-    entries = recording.tape.entries
-    last = next(index for index, entry in enumerate(entries) if entry is value.source)
-    needed = _forward_part(recording, entries[: last + 1])
-    return _culprit(_search(recording, needed, origins_in, wanted=value))
+    needed = forward_part(recording, value.source)
+    return _search(recording, needed, origins_in, wanted=value)
 
 
 def _buffer_origin(recording: Recording, harm: Harm) -> Origin | None:
@@ -111,8 +117,7 @@ def _buffer_origin(recording: Recording, harm: Harm) -> Origin | None:
         origins = [o for t in tensors if t is not None for o in replay.tracer.origins_of(t)]
         return [origin for origin in origins if not origin.deliberate] if origins else None
 
-    needed = _forward_part(recording, recording.tape.entries)
-    return _culprit(_search(recording, needed, origins_in))
+    return _search(recording, forward_part(recording), origins_in)
 
 
 def _spoiled_gradients(replay: Replay, parameters: list[Tensor]) -> dict[int, Tensor]:
@@ -134,7 +139,7 @@ def _gradient_origin(recording: Recording, harm: Harm) -> Origin | None:
             return None
         return [o for gradient in spoiled.values() for o in replay.tracer.origins_of(gradient)]
 
-    return _culprit(_search(recording, recording.tape.entries, origins_in, leaves=harm.checked))
+    return _search(recording, recording.tape.entries, origins_in, leaves=harm.checked)
 
 
 def origin_at_lowest_scale(recording: Recording, parameters: list[Tensor]) -> Origin | None:
@@ -142,25 +147,15 @@ def origin_at_lowest_scale(recording: Recording, parameters: list[Tensor]) -> Or
 
     def origins_in(replay: Replay) -> list[Origin] | None:
         gradients = _spoiled_gradients(replay, parameters).values()
-        origins = [
-            origin for gradient in gradients for origin in replay.tracer.origins_of(gradient)
-        ]
+        origins = [o for gradient in gradients for o in replay.tracer.origins_of(gradient)]
         if not recording.outside and any(origin.source is Source.UNSEEN for origin in origins):
             raise Unavailable("the code outside the model cannot be run at a lower scale")
         return origins if origins or replay.obstacle is None else None
 
-    entries = _through_backward(recording)
+    entries = through_backward(recording)
     if recording.outside and not any(entry.kind is Kind.SCALE for entry in entries):
         raise Unavailable("the scaling of its loss was not seen")
-    return _culprit(_search(recording, entries, origins_in, leaves=parameters, scale=LOWEST_SCALE))
-
-
-def _through_backward(recording: Recording) -> list[Entry]:
-    """Unscaling and clipping were for the live scale."""
-    entries = [entry for entry in recording.tape.entries if entry.kind is not Kind.CLIP]
-    while entries and entries[-1].kind is not Kind.BACKWARD:
-        entries.pop()
-    return entries
+    return _search(recording, entries, origins_in, leaves=parameters, scale=LOWEST_SCALE)
 
 
 def _also_at_live_scale(origin: Origin, recording: Recording, harm: Harm) -> bool:
@@ -169,4 +164,5 @@ def _also_at_live_scale(origin: Origin, recording: Recording, harm: Harm) -> boo
     def origins_in(replay: Replay) -> list[Origin]:
         return [other for other in replay.tracer.taints.origins if other.cause == origin.cause]
 
-    return bool(_search(recording, _through_backward(recording), origins_in, leaves=harm.checked))
+    entries = through_backward(recording)
+    return _search(recording, entries, origins_in, leaves=harm.checked) is not None

@@ -13,10 +13,10 @@ import torch
 from torch import Tensor, nn
 
 from nancheck import _torch
-from nancheck._diagnosis.blame import Invocation
+from nancheck._diagnosis.invocation import Invocation
 from nancheck._diagnosis.masks import Mask, Masks
 from nancheck._diagnosis.sandbox import Sandbox
-from nancheck._diagnosis.widening import Widening, constants_of
+from nancheck._diagnosis.widening import Widening
 from nancheck._float32 import widened
 from nancheck._ops.pieces import is_plain
 from nancheck._ops.record import Stats
@@ -78,21 +78,20 @@ class Survey(Widening):
         vars(followed)["survey"] = self
         return followed
 
-    def _compute(self, invocation: Invocation, written: list[Tensor]) -> Any:
-        op = self._op = _torch.operator_name(invocation.operator)
+    def _compute(self, invocation: Invocation) -> Any:
+        op = self._op = invocation.name
         if _torch.in_backward():
-            return super()._compute(invocation, written)
-        inputs = [value for value in invocation.values() if _is_measurable(value)]
+            return super()._compute(invocation)
+        inputs = list(filter(_is_measurable, invocation.tensors))
         self._meet([t for t in inputs if self._may_be_a_given_mask(t)])
         if "softmax" in op and inputs:
             self._check_rows(inputs[0], invocation.args[1])
-        result = super()._compute(invocation, written)
+        result = super()._compute(invocation)
 
-        constants = constants_of(invocation)
-        may_mask = any(map(self._masks.of, inputs)) or any(
-            abs(c) >= self._masks.huge for c in constants
-        )
-        for tensor in invocation.outputs(result, written):
+        constants = invocation.constants()
+        writes_huge = any(abs(constant) >= self._masks.huge for constant in constants)
+        may_mask = writes_huge or any(map(self._masks.of, inputs))
+        for tensor in invocation.real_outputs(result):
             if tensor.dtype == self.dtype or (may_mask and _is_measurable(tensor)):
                 stats = self._stats_of(tensor)
                 if tensor.dtype == self.dtype and stats.nonfinite:
@@ -144,7 +143,7 @@ class Survey(Widening):
         self._note_size(size)
 
     def _note_size(self, size: float) -> None:
-        known = self.peaks.get(self._running[-1] if self._running else None)
+        known = self.peaks.get(self._innermost())
         if known is None or size > known.size:
             self._note_peak(Peak(size, self._op, self._site()))
 
@@ -153,8 +152,11 @@ class Survey(Widening):
             self.peaks[peak.site.module] = peak
 
     def _site(self) -> Site:
-        return locate()._replace(module=self._running[-1] if self._running else None)
+        return locate()._replace(module=self._innermost())
+
+    def _innermost(self) -> nn.Module | None:
+        return self._running[-1] if self._running else None
 
 
-def _is_measurable(value: Any) -> bool:
-    return isinstance(value, Tensor) and value.is_floating_point() and is_plain(value)
+def _is_measurable(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() and is_plain(tensor)

@@ -1,8 +1,9 @@
 """Watches every operation of a replay, and follows each non-finite value from its origin."""
 
 import math
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -10,14 +11,23 @@ import torch
 from torch import Tensor, UntypedStorage, nn
 
 from nancheck import _torch
-from nancheck._diagnosis.blame import BORN_HERE, FROM_MASK, Experiment, Invocation, flat, is_real
-from nancheck._diagnosis.guarding import ALLOCATES, COLLECTIVES, FROM_PYTHON, Guarding, accelerators
+from nancheck._diagnosis.blame import BORN_HERE, FROM_MASK, Experiment
+from nancheck._diagnosis.guarding import Guarding
+from nancheck._diagnosis.invocation import (
+    ALLOCATES,
+    COLLECTIVES,
+    FROM_PYTHON,
+    Invocation,
+    is_real_type,
+    real,
+)
 from nancheck._diagnosis.origin import Operand, Origin, Place, Source, is_mask
 from nancheck._diagnosis.places import Places
+from nancheck._diagnosis.samples import Samples
 from nancheck._diagnosis.sandbox import Sandbox
 from nancheck._diagnosis.taint import Labels, Taints, storage_of
 from nancheck._ops.table import read_stats
-from nancheck._watch.ambient import Modes, RandomState
+from nancheck._watch.ambient import Modes
 from nancheck._watch.tape import Given
 
 # An inf that these take as a number spoils every element, so it is no mask.
@@ -32,18 +42,13 @@ class NeedsOtherRanks(Exception):
 
 
 class Tracer(Guarding[Place]):
-    def __init__(
-        self, sandbox: Sandbox | None, devices: set[torch.device], places: Places | None = None
-    ) -> None:
+    def __init__(self, sandbox: Sandbox | None, places: Places) -> None:
         super().__init__(sandbox)
-        self.taints, self.places = Taints(), places or Places()
+        self.taints, self.places, self.samples = Taints(), places, Samples()
         self.state = WeakKeyDictionary[UntypedStorage, Tensor]()
         self.given = WeakKeyDictionary[UntypedStorage, Given]()
-        self.gradients: Callable[[], list[Tensor]] = list
-        self.on_birth: Callable[[Origin, Tensor], None] = lambda origin, tensor: None
-        self.on_input = self.on_birth
+        self.parameters: list[Tensor] = []  # whose gradients the step computes
         self.takes_python_data = False  # the running entry was handed a NaN that is no tensor
-        self._devices = devices
         self._paused = False
 
     @contextmanager
@@ -70,25 +75,23 @@ class Tracer(Guarding[Place]):
     def __torch_dispatch__(
         self, operator: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
-        invocation = Invocation(operator, args, kwargs or {})
         if self._paused or operator.namespace in ("nancheck", "profiler", "prim"):
-            return invocation.run()
+            return operator(*args, **(kwargs or {}))
         if operator.namespace in COLLECTIVES:
             raise NeedsOtherRanks
-        return self._trace(invocation)
+        return self._trace(Invocation(operator, args, kwargs or {}))
 
     def _trace(self, invocation: Invocation) -> Any:
-        operator = invocation.operator
+        name = invocation.name
         self.places.tag()
-        name = _torch.operator_name(operator)
-        written = self._guard(invocation)
+        self._guard(invocation)
         place, forward = self.places.here(_CONSTANT if name in FROM_PYTHON else name)
         self._before(invocation, place, forward)
-        if name in ALLOCATES or (operator.is_view and name not in FROM_PYTHON):
+        if name in ALLOCATES or invocation.only_views():
             result = self._run(invocation)
         else:
-            result = self._follow(invocation, written, place, forward)
-        outputs = [tensor for tensor in (*flat(result), *written) if isinstance(tensor, Tensor)]
+            result = self._follow(invocation, place, forward)
+        outputs = invocation.outputs(result)
         self._note_made(outputs, invocation, place)
         self.places.tag_later(outputs, forward or place)
         return result
@@ -98,29 +101,50 @@ class Tracer(Guarding[Place]):
 
     def _run(self, invocation: Invocation) -> Any:
         """A mode switches autocast off, but these operators' kernels are meant to run under it."""
-        operator = invocation.operator
-        if operator.namespace == "aten" and _torch.operator_name(operator) != _FUSED_LAYER:
+        if invocation.operator.namespace == "aten" and invocation.name != _FUSED_LAYER:
             return invocation.run()
         with _torch.as_at_the_call():
             autocast = Modes.current().autocast
         with ExitStack() as stack:
             for device in autocast:
-                stack.callback(
-                    torch.set_autocast_enabled, device, torch.is_autocast_enabled(device)
-                )
+                before = torch.is_autocast_enabled(device)
+                stack.callback(torch.set_autocast_enabled, device, before)
                 torch.set_autocast_enabled(device, True)
             return invocation.run()
 
     def _after(self, place: Place, causes: list[Origin], spoiled: list[Tensor | None]) -> None:
         """For subclasses: it took or returned non-finite values. A finite output is None."""
 
-    def _follow(
-        self, invocation: Invocation, written: list[Tensor], place: Place, forward: Place | None
-    ) -> Any:
-        from_python = place.op == _CONSTANT
-        inputs = [] if from_python else [value for value in invocation.values() if is_real(value)]
+    def _follow(self, invocation: Invocation, place: Place, forward: Place | None) -> Any:
+        causes, experiment = self._read_inputs(invocation, place, forward)
+        result = self._run(invocation)
+        outputs = invocation.real_outputs(result)
+        operands = _operands(outputs)
+        spoiled = [operand for operand in operands if operand.stats.nonfinite]
+        place.output = next(iter(spoiled or operands), None)
+        if spoiled:
+            wiped_out = _wipes_out(place, causes)
+            owed = [FROM_MASK] * len(outputs) if wiped_out else _owed(experiment, outputs, causes)
+            labelled = zip(outputs, operands, owed, strict=True)
+            self._taint(labelled, causes, partial(self._birth, invocation, place, forward))
+            if any(map(_is_whole, spoiled)) and not _is_flooded(place):
+                for cause in causes:
+                    cause.surfaced = place
+        else:
+            for tensor in invocation.written:
+                self.taints.clear(tensor)
+        if spoiled or causes:
+            pairs = zip(outputs, operands, strict=True)
+            self._after(place, causes, [t if o.stats.nonfinite else None for t, o in pairs])
+        return result
+
+    def _read_inputs(
+        self, invocation: Invocation, place: Place, forward: Place | None
+    ) -> tuple[list[Origin], Experiment | None]:
+        """Return their origins in order of rank and, if it takes one to tell them apart, a test."""
+        inputs = [] if place.op == _CONSTANT else real(invocation.tensors)
         place.inputs = _operands(inputs)
-        place.scalars = [v for v in invocation.values() if type(v) in (int, float)]
+        place.scalars = [value for value in invocation.values if type(value) in (int, float)]
         labels, origins = {}, set()
         for tensor, operand in zip(inputs, place.inputs, strict=True):
             if operand.stats.nonfinite:
@@ -128,35 +152,26 @@ class Tracer(Guarding[Place]):
                 origins.update(self.taints.origins_of(tensor))
         constant = self._constant_of(place, forward)
         causes = sorted(origins | {constant} if constant else origins, key=lambda o: o.rank)
-        experiment = self._experiment(invocation, place, labels, causes, constant)
+        if not causes or (len(causes) == 1 and not causes[0].deliberate and _is_flooded(place)):
+            return causes, None
+        return causes, Experiment(invocation, labels, constant)
 
-        result = self._run(invocation)
-
-        outputs = invocation.outputs(result, written)
-        operands = _operands(outputs)
-        place.output = next(
-            (o for o in operands if o.stats.nonfinite), operands[0] if operands else None
-        )
-        if not any(operand.stats.nonfinite for operand in operands):
-            for tensor in written:
-                self.taints.clear(tensor)
-            if causes:
-                self._after(place, causes, [None] * len(outputs))
-            return result
-        owed = self._owed(experiment, outputs, causes)
-        if _wipes_out(place, causes):
-            owed = [FROM_MASK] * len(outputs)
+    def _taint(
+        self,
+        outputs: Iterable[tuple[Tensor, Operand, Labels]],
+        causes: list[Origin],
+        birth: Callable[[Tensor, Operand, Origin | None], Origin],
+    ) -> None:
+        """In the labels, the markers of values that were born here give way to new origins."""
         born: dict[int, Origin] = {}
 
         def origin_for(marker: int, tensor: Tensor, operand: Operand) -> int:
             if marker not in born:
-                mask = (
-                    next((o for o in causes if o.deliberate), None) if marker == FROM_MASK else None
-                )
-                born[marker] = self._birth(invocation, place, forward, tensor, operand, mask)
+                masks = (origin for origin in causes if origin.deliberate and marker == FROM_MASK)
+                born[marker] = birth(tensor, operand, next(masks, None))
             return born[marker].index
 
-        for tensor, operand, label in zip(outputs, operands, owed, strict=True):
+        for tensor, operand, label in outputs:
             if not operand.stats.nonfinite:
                 self.taints.clear(tensor)
                 continue
@@ -164,19 +179,11 @@ class Tracer(Guarding[Place]):
                 nonfinite = ~tensor.isfinite()
                 for marker in (BORN_HERE, FROM_MASK):
                     if (here := nonfinite & (label == marker)).any():
-                        own = tensor.masked_fill(
-                            nonfinite & ~here, 0
-                        )  # without what passed through
+                        own = tensor.masked_fill(nonfinite & ~here, 0)  # less what passed through
                         label[here] = origin_for(marker, own, _operands([own])[0])
             elif label < 0:
                 label = origin_for(label, tensor, operand)
             self.taints.assign(tensor, label)
-            if operand.stats.nonfinite == operand.stats.numel and not _is_flooded(place):
-                for cause in causes:
-                    cause.surfaced = place
-        pairs = zip(outputs, operands, strict=True)
-        self._after(place, causes, [tensor if o.stats.nonfinite else None for tensor, o in pairs])
-        return result
 
     def _constant_of(self, place: Place, forward: Place | None) -> Origin | None:
         scalars = [value for value in place.scalars if not math.isfinite(value)]
@@ -185,42 +192,9 @@ class Tracer(Guarding[Place]):
         values = _operands([torch.tensor(scalars, device="cpu")])[0]
         if self.takes_python_data:
             return self.taints.add(Origin(Source.GIVEN, place, values))
-        derivative = place if forward else None
-        origin = Origin(Source.WRITTEN, forward or place, values, True, derivative)
+        origin = Origin(Source.WRITTEN, forward or place, values, deliberate=True)
+        origin.derivative = place if forward else None
         return self.taints.add(origin)
-
-    def _experiment(
-        self,
-        invocation: Invocation,
-        place: Place,
-        labels: dict[int, Labels],
-        causes: list[Origin],
-        constant: Origin | None,
-    ) -> Experiment | None:
-        if not causes or (len(causes) == 1 and not causes[0].deliberate and _is_flooded(place)):
-            return None
-        if torch.Tag.nondeterministic_seeded not in invocation.operator.tags:
-            return Experiment(invocation, labels, constant, lambda: None)
-        generators = [value for value in invocation.values() if isinstance(value, torch.Generator)]
-        tensors = (value for value in invocation.values() if isinstance(value, Tensor))
-        rewind = RandomState(self._devices | accelerators(tensors), generators).restore
-        return Experiment(invocation, labels, constant, rewind)
-
-    def _owed(
-        self, experiment: Experiment | None, outputs: list[Tensor], causes: list[Origin]
-    ) -> list[Labels]:
-        if experiment is not None:
-            try:
-                return list(experiment.labels(outputs, causes))
-            except (RuntimeError, IndexError, ValueError):
-                pass  # sparse or float8 tensors, or a shape that depends on the values
-        accident = next((origin for origin in causes if not origin.deliberate), None)
-        if accident is not None or not causes:
-            return [BORN_HERE if accident is None else accident.index] * len(outputs)
-        kept_nan = any(cause.values.stats.nan for cause in causes)
-        return [
-            FROM_MASK if s.nan and not kept_nan else causes[0].index for s in read_stats(outputs)
-        ]
 
     def _birth(
         self,
@@ -231,11 +205,12 @@ class Tracer(Guarding[Place]):
         operand: Operand,
         mask: Origin | None,
     ) -> Origin:
-        if place.op in _TAKES_INTEGERS:
-            real = iter(place.inputs)  # these may have been overwritten since they were read
-            tensors = [value for value in invocation.values() if isinstance(value, Tensor)]
-            if len(tensors) > len(place.inputs):
-                place.inputs = [next(real) if is_real(t) else _operands([t])[0] for t in tensors]
+        if place.op in _TAKES_INTEGERS and len(invocation.tensors) > len(place.inputs):
+            read = iter(place.inputs)  # these may have been overwritten since
+            place.inputs = [
+                next(read) if is_real_type(t.dtype) else _operands([t])[0]
+                for t in invocation.tensors
+            ]
         origin = Origin(Source.BORN, forward or place, operand, from_mask=mask)
         origin.derivative = place if forward else None
         if self.takes_python_data and (
@@ -248,10 +223,9 @@ class Tracer(Guarding[Place]):
         if forward is not None and hasattr(node, "variable"):
             origin.state = node.variable  # the sum of a parameter's gradients
         if place.entry.after_backward:
-            gradients = list(map(storage_of, self.gradients()))
-            used = (value for value in invocation.values() if isinstance(value, Tensor))
-            origin.touches_gradients = any(storage_of(t) in gradients for t in used)
-        self.on_birth(origin, tensor)
+            gradients = [storage_of(p.grad) for p in self.parameters if p.grad is not None]
+            origin.touches_gradients = any(storage_of(t) in gradients for t in invocation.tensors)
+        self.samples.note_birth(origin, tensor)
         return self.taints.add(origin)
 
     def _labels_of(self, tensor: Tensor, operand: Operand, reader: Place) -> Labels:
@@ -265,7 +239,7 @@ class Tracer(Guarding[Place]):
             origin.given = self.given[storage]
             origin.source = Source.UNSEEN if origin.given.computed else Source.GIVEN
             origin.deliberate = is_mask(operand.stats)
-            self.on_input(origin, tensor)
+            self.samples.note_input(origin, origin.given.tensor)
         elif storage is not None and storage not in self._made:
             origin.state = self.state.get(storage)
             origin.source = Source.FOREIGN if origin.state is None else Source.STATE
@@ -281,15 +255,33 @@ def _operands(tensors: list[Tensor]) -> list[Operand]:
     return [Operand(stats, t.dtype) for stats, t in zip(read_stats(tensors), tensors, strict=True)]
 
 
+def _owed(
+    experiment: Experiment | None, outputs: list[Tensor], causes: list[Origin]
+) -> list[Labels]:
+    if experiment is not None:
+        # Sparse and float8 tensors fail here, as does a shape that depends on the values.
+        with suppress(RuntimeError, IndexError, ValueError):
+            return list(experiment.labels(outputs, causes))
+    accident = next((origin for origin in causes if not origin.deliberate), None)
+    if accident is not None or not causes:
+        return [BORN_HERE if accident is None else accident.index] * len(outputs)
+    kept_nan = any(cause.values.stats.nan for cause in causes)
+    return [FROM_MASK if s.nan and not kept_nan else causes[0].index for s in read_stats(outputs)]
+
+
 def _wipes_out(place: Place, causes: list[Origin]) -> bool:
     """Arithmetic with a written +inf that leaves nothing of finite data is no masking."""
     written = all(cause.source is Source.WRITTEN and cause.values.stats.posinf for cause in causes)
-    whole = place.output is not None and place.output.stats.nonfinite == place.output.stats.numel
+    whole = place.output is not None and _is_whole(place.output)
     data = any(not operand.stats.nonfinite for operand in place.inputs)
     return place.op in _ARITHMETIC and bool(causes) and written and whole and data
 
 
 def _is_flooded(place: Place) -> bool:
     """Whether some input is non-finite, and every such input has nothing finite left."""
-    spoiled = [operand.stats for operand in place.inputs if operand.stats.nonfinite]
-    return bool(spoiled) and all(stats.nonfinite == stats.numel for stats in spoiled)
+    spoiled = [operand for operand in place.inputs if operand.stats.nonfinite]
+    return bool(spoiled) and all(map(_is_whole, spoiled))
+
+
+def _is_whole(spoiled: Operand) -> bool:
+    return spoiled.stats.nonfinite == spoiled.stats.numel

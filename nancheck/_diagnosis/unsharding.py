@@ -1,4 +1,4 @@
-"""Turns a model under `fully_shard` into a plain one, inside a sandbox."""
+"""Knows a sharded model, and turns one under `fully_shard` into a plain one inside a sandbox."""
 
 import sys
 from functools import partial
@@ -9,6 +9,13 @@ from torch import Tensor, nn
 
 from nancheck import _torch
 from nancheck._watch.trees import Copier
+
+
+def is_sharded(model: nn.Module) -> bool:
+    fsdp: Any = sys.modules.get("torch.distributed.fsdp")
+    units = () if fsdp is None else (fsdp.FSDPModule, fsdp.FullyShardedDataParallel)
+    wrapped = any(isinstance(module, units) for module in model.modules())
+    return wrapped or any(map(_torch.is_dtensor, model.parameters()))
 
 
 def _policy_of(module: nn.Module) -> Any:

@@ -5,7 +5,6 @@ float32 twin, and operations read and write the twins. Types, and the branches t
 them, are those of the narrow run; values are those of the float32 run, so nothing overflows.
 """
 
-import math
 from collections.abc import Hashable
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -14,12 +13,10 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from nancheck import _torch
-from nancheck._diagnosis.blame import Invocation, flat
-from nancheck._diagnosis.guarding import ALLOCATES, COLLECTIVES, Guarding, accelerators
-from nancheck._diagnosis.live import composite_kernel
+from nancheck._diagnosis.guarding import Guarding
+from nancheck._diagnosis.invocation import ALLOCATES, COLLECTIVES, Invocation, flat
 from nancheck._diagnosis.sandbox import Sandbox
 from nancheck._ops.pieces import is_plain
-from nancheck._watch.ambient import RandomState
 
 # They return their operands' type, and are too slow in float16 on a CPU to ask.
 _PRODUCTS = ("mm", "addmm", "bmm", "baddbmm", "convolution", "convolution_backward")
@@ -37,10 +34,7 @@ class Widening(Guarding[None]):
     def wide(self, tensor: Tensor) -> Tensor:
         """Its values as float32 would have them. For use inside an operation."""
         twin = self._twins[tensor.untyped_storage()] if self.has_twin(tensor) else None
-        if (
-            twin is None
-            or twin.numel() * tensor.element_size() != tensor.untyped_storage().nbytes()
-        ):
+        if twin is None or len(twin) * tensor.element_size() != tensor.untyped_storage().nbytes():
             return tensor.float() if tensor.dtype == self.dtype else tensor
         return twin.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 
@@ -48,39 +42,36 @@ class Widening(Guarding[None]):
     def __torch_dispatch__(
         self, operator: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
-        invocation = Invocation(operator, args, kwargs or {})
         if _torch.is_higher_order(operator) or operator.namespace in ("nancheck", "prim"):
-            return invocation.run()
-        if (kernel := composite_kernel(invocation)) is not None:
+            return operator(*args, **(kwargs or {}))
+        invocation = Invocation(operator, args, kwargs or {})
+        if (kernel := invocation.composite_kernel()) is not None:
             with self:
                 return kernel(*args, **invocation.kwargs)
-        name, written = _torch.operator_name(operator), self._guard(invocation)
-        holds_no_news = operator.is_view or name in ALLOCATES or operator.namespace in COLLECTIVES
-        if holds_no_news or torch.Tag.inplace_view in operator.tags:
-            result = invocation.run()
-        else:
-            result = self._compute(invocation, written)
-        outputs = [tensor for tensor in (*flat(result), *written) if isinstance(tensor, Tensor)]
-        self._note_made(outputs, invocation, None)
+        self._guard(invocation)
+        reshapes = operator.is_view or torch.Tag.inplace_view in operator.tags
+        holds_no_news = (
+            reshapes or invocation.name in ALLOCATES or operator.namespace in COLLECTIVES
+        )
+        result = invocation.run() if holds_no_news else self._compute(invocation)
+        self._note_made(invocation.outputs(result), invocation, None)
         return result
 
-    def _compute(self, invocation: Invocation, written: list[Tensor]) -> Any:
-        values = list(invocation.values())
-        tensors = [value for value in values if isinstance(value, Tensor)]
-        if not any(t.dtype == self.dtype for t in tensors) and not any(
-            v is self.dtype for v in values
-        ):
+    def _compute(self, invocation: Invocation) -> Any:
+        tensors, written = invocation.tensors, invocation.written
+        asks_for_narrow = any(value is self.dtype for value in invocation.values)
+        if not (asks_for_narrow or any(tensor.dtype == self.dtype for tensor in tensors)):
             return invocation.run()
         # A custom kernel may take only the narrow type, and an empty `out` is about to be resized.
         known = invocation.operator.namespace == "aten" and all(map(is_plain, tensors))
         if known and all(tensor.numel() for tensor in written):
-            types = self._types_of(invocation, written)
+            types = self._types_of(invocation)
             try:
-                return self._compute_wide(invocation, written, types)
-            except (RuntimeError, NotImplementedError) as error:
-                if isinstance(error, torch.OutOfMemoryError):
-                    raise
-                # Flash attention has no float32 kernel. The user's own mistake raises again below.
+                return self._compute_wide(invocation, types)
+            except torch.OutOfMemoryError:
+                raise
+            except RuntimeError:
+                pass  # flash attention has no float32 kernel; a user's mistake raises again below
         for tensor in filter(self._is_narrow, written):
             self._twins.pop(tensor.untyped_storage(), None)
         return invocation.mapped(self._saturated).run()
@@ -90,17 +81,15 @@ class Widening(Guarding[None]):
         if not (isinstance(value, Tensor) and self.has_twin(value)):
             return value
         wide = self.wide(value)
-        return torch.where(wide.isfinite(), wide.clamp(-self.limit, self.limit), wide).to(
-            self.dtype
-        )
+        clamped = torch.where(wide.isfinite(), wide.clamp(-self.limit, self.limit), wide)
+        return clamped.to(self.dtype)
 
     def has_twin(self, tensor: Tensor) -> bool:
         return self._is_narrow(tensor) and tensor.untyped_storage() in self._twins
 
-    def _compute_wide(
-        self, invocation: Invocation, written: list[Tensor], types: list[torch.dtype | None]
-    ) -> Any:
-        targets = {id(t): (t, self._writable_twin(t)) for t in written if self._is_narrow(t)}
+    def _compute_wide(self, invocation: Invocation, types: list[torch.dtype | None]) -> Any:
+        written = filter(self._is_narrow, invocation.written)
+        targets = {id(tensor): (tensor, self._writable_twin(tensor)) for tensor in written}
 
         def widen(value: Any) -> Any:
             if isinstance(value, Tensor):
@@ -132,30 +121,27 @@ class Widening(Guarding[None]):
         if storage not in self._twins or len(self._twins[storage]) != size:
             whole = tensor.as_strided((size,), (1,), 0)
             with torch.inference_mode(False), torch.no_grad():
-                twin = self._twins[storage] = torch.empty(
-                    size, dtype=torch.float32, device=whole.device
-                )
+                twin = self._twins[storage] = whole.new_empty(size, dtype=torch.float32)
             if fill:
                 twin.copy_(whole)
         return self.wide(tensor)
 
-    def _types_of(self, invocation: Invocation, written: list[Tensor]) -> list[torch.dtype | None]:
+    def _types_of(self, invocation: Invocation) -> list[torch.dtype | None]:
         """Of the narrow run's results. It is asked once for each kind of call."""
-        tensors = [value for value in invocation.values() if isinstance(value, Tensor)]
-        alike = all(tensor.dtype == self.dtype for tensor in tensors)
-        if alike and _torch.operator_name(invocation.operator) in _PRODUCTS:
+        alike = all(tensor.dtype == self.dtype for tensor in invocation.tensors)
+        if alike and invocation.name in _PRODUCTS:
             return [self.dtype]
-        key = invocation.operator, *map(_kind_of, invocation.values())
-        large = [value for value in constants_of(invocation) if abs(value) > self.limit]
+        key = invocation.operator, *map(_kind_of, invocation.values)
+        large = [value for value in invocation.constants() if abs(value) > self.limit]
         if key not in self._result_types or large:
             try:
-                result = _try(invocation, written)
+                result = _try(invocation)
             except RuntimeError as error:
                 if not large or "overflow" not in str(error):
                     raise
                 self._refused(max(map(abs, large)))
                 small = invocation.mapped(lambda v: 1 if any(v is n for n in large) else v)
-                result = _try(small, written)
+                result = _try(small)
             self._result_types[key] = [getattr(v, "dtype", None) for v in flat(result)] or [None]
         return self._result_types[key]
 
@@ -166,19 +152,11 @@ class Widening(Guarding[None]):
         return tensor.dtype == self.dtype and is_plain(tensor)
 
 
-def constants_of(invocation: Invocation) -> list[float]:
-    """The finite numbers that it computes with, as opposed to sizes and indices."""
-    values = _torch.scalar_arguments(invocation.operator, invocation.args, invocation.kwargs)
-    return [value for value in values if type(value) in (int, float) and math.isfinite(value)]
-
-
-def _try(invocation: Invocation, written: list[Tensor]) -> Any:
+def _try(invocation: Invocation) -> Any:
     """Run it, and leave no mark."""
-    values = list(invocation.values())
-    generators = [value for value in values if isinstance(value, torch.Generator)]
-    random = RandomState(accelerators(v for v in values if isinstance(v, Tensor)), generators)
+    random = invocation.random_state()
     try:
-        return invocation.mapped(lambda v: v.clone() if any(v is t for t in written) else v).run()
+        return invocation.mapped(lambda v: v.clone() if invocation.writes(v) else v).run()
     finally:
         random.restore()
 
