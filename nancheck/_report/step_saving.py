@@ -18,10 +18,10 @@ from nancheck._report import step_names
 from nancheck._report.files import Format, from_float, write_json
 from nancheck._watch.harm import Harm, Sign
 from nancheck._watch.inventory import clean_name
-from nancheck._watch.patches import original_of
 from nancheck._watch.tape import Call, Entry, Given, GradientOf, Kind, State, Value
 from nancheck._watch.trees import attributes_of, is_object
 from nancheck._watch.watch import Watch
+from nancheck._watch.wrapping import original_of
 
 STEP = Format("step", 1)
 DEFAULT_LIMIT = 2**31

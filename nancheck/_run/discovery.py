@@ -23,11 +23,11 @@ from nancheck import _faults, _torch
 from nancheck._gradients import parameters_of
 from nancheck._install import install
 from nancheck._monitor import Monitor, uninstall
-from nancheck._watch import patches
 from nancheck._watch.probes import probe_of
 from nancheck._watch.roots import outermost_modules
 from nancheck._watch.threads import thread
 from nancheck._watch.watch import Watch, active_watches
+from nancheck._watch.wrapping import replace, wrap
 
 OPTIONS_VARIABLE = "NANCHECK_RUN"  # `install`'s options, as JSON
 
@@ -67,17 +67,17 @@ class Discovery:
         self._calls = self._undo.enter_context(ExitStack())
         self._process = os.getpid()
 
-        patches._wrap(self._undo, Optimizer, "add_param_group", self._add_param_group)
+        wrap(self._undo, Optimizer, "add_param_group", self._add_param_group)
         if self._outside:
             self._follow_calls()
-            patches._wrap(self._undo, Optimizer, "__setstate__", self._set_state)
+            wrap(self._undo, Optimizer, "__setstate__", self._set_state)
         else:
-            patches._wrap(self._undo, GradScaler, "__init__", self._init_scaler)
+            wrap(self._undo, GradScaler, "__init__", self._init_scaler)
 
     def _follow_calls(self) -> None:
         self._calls.close()
         self._passed_over.clear()
-        patches._replace(self._calls, nn.Module, _torch.CALL_OVERRIDE, _OnCall(self._called))
+        replace(self._calls, nn.Module, _torch.CALL_OVERRIDE, _OnCall(self._called))
 
     def _set_state(
         self, original: Callable[..., None], optimizer: Optimizer, /, *args: Any, **kwargs: Any

@@ -1,10 +1,9 @@
 """Every change that nancheck makes outside the model. Each is undone when its last user leaves."""
 
 import threading
-import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
-from functools import partial, wraps
+from functools import partial
 from typing import Any
 
 import torch
@@ -31,50 +30,7 @@ from nancheck._watch.probes import probe_of
 from nancheck._watch.tape import Kind
 from nancheck._watch.threads import thread
 from nancheck._watch.watch import active_watches
-
-Around = Callable[..., Any]  # takes the original, then the original's arguments
-_ORIGINAL = "_nancheck_original"
-
-
-def _wrapper(original: Callable[..., Any], around: Around) -> Callable[..., Any]:
-    """Dynamo traces straight through to the original, unless that would hide a step's end."""
-    ends_step = around is updates.run_scaler_step
-
-    @_torch.compiled_through
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        if is_dynamo_compiling():
-            if ends_step:
-                _torch.leave_graph()
-            return original(*args, **kwargs)
-        return around(original, *args, **kwargs)
-
-    vars(wraps(original)(wrapper))[_ORIGINAL] = original
-    return wrapper
-
-
-def original_of(function: Callable[..., Any]) -> Callable[..., Any]:
-    """The function itself, unless it is one of these wrappers."""
-    return getattr(function, _ORIGINAL, function)
-
-
-def _replace(undo: ExitStack, owner: Any, name: str, replacement: Any) -> None:
-    missing = object()
-    original = vars(owner).get(name, missing)
-    setattr(owner, name, replacement)
-
-    def restore() -> None:
-        if vars(owner).get(name) is not replacement:
-            return  # somebody wrapped it in turn; with no watch left, ours does nothing
-        if original is missing:
-            delattr(owner, name)
-        else:
-            setattr(owner, name, original)
-
-    undo.callback(restore)
-
-
-def _wrap(undo: ExitStack, owner: Any, name: str, around: Around) -> None:
-    _replace(undo, owner, name, _wrapper(getattr(owner, name), around))
+from nancheck._watch.wrapping import replace, wrap, wrap_method, wrapper_of
 
 
 @_torch.compiled_through
@@ -215,7 +171,7 @@ def _patch_compiler() -> None:
     with _lock:
         if _users and not _compiler_is_patched and (wrapper := _torch.compiled_wrapper_class()):
             _compiler_is_patched = True
-            _wrap(_undo, wrapper, "__call__", _call_compiled)
+            wrap(_undo, wrapper, "__call__", _call_compiled)
 
 
 def _torch_compile(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -243,28 +199,28 @@ def _patch_torch(undo: ExitStack) -> None:
     ignored = _torch.attributes_that_scripting_ignores()  # torch.jit.script fails on a probe
     ignored.append(_torch.CALL_OVERRIDE)
     undo.callback(ignored.remove, _torch.CALL_OVERRIDE)
-    _wrap(undo, torch.autograd, "backward", backward.run_backward)
-    _wrap(undo, GradScaler, "scale", backward.run_scale)
-    _wrap(undo, GradScaler, "unscale_", _unscale)
-    _wrap(undo, GradScaler, "step", updates.run_scaler_step)
-    _wrap(undo, Optimizer, "zero_grad", _zero_grad)
-    _wrap(undo, nn.Module, "zero_grad", _zero_grad)
-    _wrap(undo, Optimizer, "state_dict", _state_dict)
-    _wrap(undo, nn.Module, "state_dict", _state_dict)
-    _wrap(undo, torch, "save", _save)
+    wrap(undo, torch.autograd, "backward", backward.run_backward)
+    wrap(undo, GradScaler, "scale", backward.run_scale)
+    wrap(undo, GradScaler, "unscale_", _unscale)
+    wrap(undo, GradScaler, "step", updates.run_scaler_step, ends_graph=True)
+    wrap(undo, Optimizer, "zero_grad", _zero_grad)
+    wrap(undo, nn.Module, "zero_grad", _zero_grad)
+    wrap(undo, Optimizer, "state_dict", _state_dict)
+    wrap(undo, nn.Module, "state_dict", _state_dict)
+    wrap(undo, torch, "save", _save)
     if torch.distributed.is_available():
         join = torch.distributed.algorithms.join.Join
-        notify = _wrapper(join.notify_join_context, joins.run_notify)
-        _replace(undo, join, "notify_join_context", staticmethod(notify))
-        _wrap(undo, join, "__exit__", joins.run_exit)
-    _wrap(undo, nn.Module, "compile", _compile)
-    _wrap(undo, torch.utils, "swap_tensors", _swap_tensors)
-    _wrap(undo, torch, "compile", _torch_compile)
+        notify = wrapper_of(join.notify_join_context, joins.run_notify)
+        replace(undo, join, "notify_join_context", staticmethod(notify))
+        wrap(undo, join, "__exit__", joins.run_exit)
+    wrap(undo, nn.Module, "compile", _compile)
+    wrap(undo, torch.utils, "swap_tensors", _swap_tensors)
+    wrap(undo, torch, "compile", _torch_compile)
     for helper in _torch.CLIP_HELPERS:
-        _wrap(undo, clip_grad, helper, _clip)
+        wrap(undo, clip_grad, helper, _clip)
     for module in (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder):
         # Not `forward`: torch.compile goes by the file that it is in.
-        _replace(undo, module, "__call__", _wrapper(_call_module, _unseen_by_the_mode))
+        replace(undo, module, "__call__", wrapper_of(_call_module, _unseen_by_the_mode))
 
 
 _lock = threading.RLock()
@@ -291,44 +247,19 @@ def release() -> None:
             _compiler_is_patched = False
 
 
-class _Method:
-    """A wrapped method on one object. Copies and pickles of the object get the plain one."""
-
-    def __init__(self, owner: object, name: str, around: Around) -> None:
-        self._owner, self._name = weakref.ref(owner), name
-        self._wrapper = _wrapper(getattr(type(owner), name), around)
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._wrapper(self._owner(), *args, **kwargs)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return getattr, (self._owner(), self._name)
-
-
-def _wrap_method(undo: ExitStack, owner: object, name: str, around: Around) -> None:
-    method = vars(owner)[name] = _Method(owner, name, around)
-    reference = weakref.ref(owner)  # a model that is dropped takes its watch with it
-
-    def restore() -> None:
-        if (alive := reference()) is not None and vars(alive).get(name) is method:
-            del vars(alive)[name]
-
-    undo.callback(restore)
-
-
 def patch_instances(
     undo: ExitStack, model: nn.Module, optimizers: tuple[Optimizer, ...], scaler: GradScaler | None
 ) -> None:
     """For `outside=False`: touch only the objects that the user handed over."""
     for owner in (model, *optimizers):
         if "state_dict" not in vars(owner):
-            _wrap_method(undo, owner, "state_dict", _state_dict)
+            wrap_method(undo, owner, "state_dict", _state_dict)
     for optimizer in optimizers:
         undo.callback(
             optimizer.register_step_pre_hook(partial(_before_step, is_global=False)).remove
         )
         undo.callback(optimizer.register_step_post_hook(_after_step).remove)
     if scaler is not None:
-        _wrap_method(undo, scaler, "scale", backward.run_scale)
+        wrap_method(undo, scaler, "scale", backward.run_scale)
         step = "_step" if hasattr(scaler, "_step") else "step"  # ours, after its own pass
-        _wrap_method(undo, scaler, step, updates.run_scaler_step)
+        wrap_method(undo, scaler, step, updates.run_scaler_step, ends_graph=True)
