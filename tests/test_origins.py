@@ -263,3 +263,17 @@ def test_a_placeholder_is_no_incident_although_it_cannot_be_replayed():
     with watch(model, replay_bytes=0) as monitor:
         model(torch.ones(3))
     assert not monitor.incidents
+
+
+def test_a_replayed_backward_stays_on_the_calling_thread():
+    """Otherwise a GPU's would run on autograd's own, where the tracer cannot follow it."""
+
+    def root(x):
+        uses_threads.append(torch.autograd.is_multithreading_enabled())
+        return x + (x - x).sqrt()
+
+    uses_threads, model = [], nn.Sequential(nn.Linear(4, 4), Fn(root))
+    monitor = watch(model)
+    step(model, sgd(model))
+    assert where(monitor) == (0, "backward", "1", "sqrt")
+    assert uses_threads[0] and uses_threads[1:] and not any(uses_threads[1:])

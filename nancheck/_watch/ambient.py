@@ -18,6 +18,11 @@ def _device_types() -> tuple[str, ...]:
     return ("cpu", accelerator.type) if accelerator is not None and known else ("cpu",)
 
 
+def accelerators(devices: Iterable[torch.device]) -> list[torch.device]:
+    """The distinct ones that have a random state of their own."""
+    return [device for device in set(devices) if device.type not in ("cpu", "meta")]
+
+
 def _leave_autocast_region() -> None:
     """A `forward` with an autocast of its own, as Accelerate's has, does fill the cache."""
     if torch.autocast_decrement_nesting() == 0:
@@ -45,6 +50,8 @@ class Modes(NamedTuple):
         filled. The count of open regions is raised so that none of ours empties it on exit."""
         with ExitStack() as stack:
             stack.enter_context(torch.inference_mode(False))
+            # That has switched autograd's threads on, where a GPU's backward would be out of sight.
+            stack.enter_context(torch.autograd.set_multithreading_enabled(False))
             stack.enter_context(torch.set_grad_enabled(self.grad))
             torch.autocast_increment_nesting()
             stack.callback(_leave_autocast_region)

@@ -1,7 +1,7 @@
 """Warns when a `state_dict` holds damage, so that no poisoned checkpoint is saved in silence."""
 
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from itertools import chain
 from typing import TYPE_CHECKING
 
@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from nancheck import _faults, _torch
-from nancheck._watch.inventory import clean_name
+from nancheck._watch.inventory import clean_name, names_by_id
 from nancheck._watch.weights import Damage, find_damage
 
 if TYPE_CHECKING:
@@ -32,7 +32,7 @@ class _Habit:
         self.passed_over = False
         self.said: tuple[int, str] | None = None
 
-    def is_due(self, step: int, every: int, tensors: list[Tensor]) -> bool:
+    def is_due(self, step: int, every: int, tensors: Callable[[], list[Tensor]]) -> bool:
         if step != self.step:
             self.streak = self.streak + 1 if self.step == step - 1 else 1
             self.step, self.calls = step, 0
@@ -41,7 +41,7 @@ class _Habit:
             return True
         if self.streak >= _HABIT:
             return False
-        before, self.writes = self.writes, sum(_torch.version(t) or 0 for t in tensors)
+        before, self.writes = self.writes, sum(_torch.version(t) or 0 for t in tensors())
         return self.calls <= _CALLS_PER_STEP or before != self.writes
 
 
@@ -60,8 +60,7 @@ class CheckpointGuard:
         """`saved` is what a module's `state_dict` returned, with any prefix."""
         habit, step = self._habits.setdefault(owner, _Habit()), watch.counter.rounds
         is_module = isinstance(owner, nn.Module)
-        lazily = habit.streak >= _HABIT or not isinstance(owner, nn.Module)
-        habit.passed_over = not habit.is_due(step, self._every, [] if lazily else watch.state())
+        habit.passed_over = not habit.is_due(step, self._every, watch.state if is_module else list)
         if habit.passed_over:
             return
         habit.checked_at = step
@@ -94,10 +93,10 @@ def _describe(
         return None
     if isinstance(owner, nn.Module):
         keys = [f".{clean_name(key)}" for key in saved or ()]
-        own = _names(owner)
+        own = names_by_id(owner)
         if saved is not None:  # some buffers are not persistent
             found = [d for d in found if any(k.endswith(f".{own[id(d.tensor)]}") for k in keys)]
-    names = _names(watch.model)
+    names = names_by_id(watch.model)
     found = [d for d in found if d.state or id(d.tensor) in names]
     found = [d for d in found if not _is_deliberate(d, names.get(id(d.tensor)), watch)]
     if not found:
@@ -107,11 +106,6 @@ def _describe(
     holder = f"`{repr(state)[1:-1]}` for {name}" if state else name
     others = f", and {len(found) - 1} more of its tensors hold some" if found[1:] else ""
     return f"{stats.nonfinite} of the {stats.numel} values of {holder} are NaN or inf{others}"
-
-
-def _names(module: nn.Module) -> dict[int, str]:
-    named = chain(module.named_parameters(), module.named_buffers())
-    return {id(tensor): clean_name(name) for name, tensor in named}
 
 
 def _is_deliberate(damage: Damage, name: str | None, watch: "Watch") -> bool:

@@ -2,9 +2,10 @@
 
 import gc
 from collections.abc import Iterator
+from itertools import chain
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from nancheck import _torch
@@ -39,6 +40,16 @@ def unwrap_optimizer(optimizer: Optimizer) -> Optimizer:
 
 def clean_name(name: str) -> str:
     return ".".join(part for part in name.split(".") if part not in _torch.WRAPPER_NAMES)
+
+
+def named_state(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    """Parameters, then buffers, without the names of wrappers."""
+    named = chain(model.named_parameters(), model.named_buffers())
+    return ((clean_name(name), tensor) for name, tensor in named)
+
+
+def names_by_id(model: nn.Module) -> dict[int, str]:
+    return {id(tensor): name for name, tensor in named_state(model)}
 
 
 def _all_blocks(module: nn.Module, seen: set[nn.Module]) -> Iterator[nn.Module]:

@@ -22,7 +22,7 @@ from nancheck._watch.trees import Copier
 # held, not copied, and a replay does without them if they were written to since.
 _COPY_BYTES = 2**20
 # Of a KV cache only the counters are copied. A call writes the same entries again when repeated.
-_OBJECT_COPY_BYTES = 256
+OBJECT_COPY_BYTES = 256
 
 
 class Kind(enum.Enum):
@@ -193,9 +193,7 @@ class Tape:
             return value
         entry.bytes += size
         value.tensor = tensor.detach()
-        limit = (
-            _OBJECT_COPY_BYTES if in_object else size if entry.kind is Kind.CALL else _COPY_BYTES
-        )
+        limit = OBJECT_COPY_BYTES if in_object else size if entry.kind is Kind.CALL else _COPY_BYTES
         if plain and size <= limit:
             value.tensor = value.tensor.clone()
         elif not in_object:

@@ -1,6 +1,5 @@
 """What nancheck keeps about one model between steps."""
 
-import itertools
 import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -17,6 +16,7 @@ from nancheck._incident import Incident
 from nancheck._ops import handover
 from nancheck._ops.table import Table
 from nancheck._watch import inventory, probes
+from nancheck._watch.ambient import accelerators
 from nancheck._watch.buffers import Buffers
 from nancheck._watch.checkpoints import CheckpointGuard
 from nancheck._watch.clips import Clips
@@ -184,8 +184,7 @@ class Watch:
         self.generators = inventory.private_generators(modules)
         parameters = self.parameters()
         self._trainable = any(parameter.requires_grad for parameter in parameters)
-        devices = {parameter.device for parameter in parameters}
-        self.devices = [device for device in devices if device.type not in ("cpu", "meta")]
+        self.devices = accelerators(parameter.device for parameter in parameters)
         for optimizer in [o for o, used in self._uses.items() if not used]:
             del self._uses[optimizer]
 
@@ -278,8 +277,7 @@ class Watch:
     def _names_of(self, found: list[Damage]) -> set[str | None]:
         if not found or self.model is None:
             return set()
-        named = itertools.chain(self.model.named_parameters(), self.model.named_buffers())
-        names = {id(tensor): inventory.clean_name(name) for name, tensor in named}
+        names = inventory.names_by_id(self.model)
         return {names.get(id(damage.tensor)) for damage in found}
 
     def new_damage(self, scan: Scan) -> list[Damage]:
