@@ -46,7 +46,10 @@ def multiply_(
     parts, rest = cuda.records_of(grads, declined, factor if number is None else number, known)
     groups, others = foreach_groups(grads, rest)
     for indices in groups:
-        plain.scale_([grads[index].detach() for index in indices], factor)
+        members = [grads[index] for index in indices]
+        is_listed_twice = len(set(map(id, members))) < len(members)  # one launch would race
+        for together in [[member] for member in members] if is_listed_twice else [members]:
+            plain.scale_([gradient.detach() for gradient in together], factor)
     for index in others:
         for values in _stored_values(grads[index].detach()):
             plain.scale_([values], factor)

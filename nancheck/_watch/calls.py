@@ -238,6 +238,7 @@ def _judge_when_ready(recording: Recording) -> None:
     if recording.log.table.is_on_host():
         judging.judge_and_close(recording)
     else:
+        recording.log.table.ready()  # starts its copy, so that the very next call can judge it
         _waiting.append(recording)
 
 

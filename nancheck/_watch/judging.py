@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from torch import Tensor
 
+from nancheck._faults import contained
 from nancheck._gradients import gradients_of
 from nancheck._ops import handover
 from nancheck._ops.record import NONFINITE, Records, from_row
@@ -154,6 +155,12 @@ def judge_without_optimizer(
             recording.close()
 
 
+@contained("looking for damage")
+def _new_damage(watch: Watch, scan: Scan) -> list[Damage] | None:
+    """A fault here must not cost the step the rest of its verdict."""
+    return watch.new_damage(scan)
+
+
 def start_scans(watches: Iterable[Watch], recording: Recording) -> dict[Watch, Scan]:
     """Of the parameters and optimizer state of those that are due."""
     due = (w for w in watches if w.sweeping or w.listener.wants_snapshot(w))
@@ -165,7 +172,7 @@ def state_harms(scans: dict[Watch, Scan], scene: Scene) -> list[Harm]:
     return [
         Harm(Sign.STATE, {watch: scene.steps[watch]}, scene.recording, damage=damage)
         for watch, scan in scans.items()
-        if (damage := [d for d in watch.new_damage(scan) if d.spoils_steps])
+        if (damage := [d for d in _new_damage(watch, scan) or () if d.spoils_steps])
     ]
 
 
@@ -181,9 +188,9 @@ def update_harms(watches: Iterable[Watch]) -> list[Harm]:
     harms = []
     for watch in watches:
         after, watch.after_update = watch.after_update, None
-        if after is None:
+        if after is None or (damage := _new_damage(watch, after.scan)) is None:
             continue
-        if not (damage := watch.new_damage(after.scan)):
+        if not damage:
             watch.note_clean_sweep(after.harm.steps[watch])
             continue
         rows = zip(after.parameters, after.gradients, strict=True)
