@@ -30,11 +30,14 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(items):
-    def is_on_a_gpu(item):
-        values = getattr(item, "callspec", None) and item.callspec.params.values()
-        return any(isinstance(value, str) and "cuda" in value.split() for value in values or ())
+    def applies(item):
+        values = item.callspec.params.values() if hasattr(item, "callspec") else ()
+        gpus = {value for value in values if isinstance(value, str) and "cuda" in value.split()}
+        if item.get_closest_marker("cpu_only"):
+            return not gpus
+        return "emulated cuda" not in gpus or len(gpus) == 1
 
-    items[:] = [i for i in items if not (i.get_closest_marker("cpu_only") and is_on_a_gpu(i))]
+    items[:] = filter(applies, items)
     if not (torch.cuda.is_available() or os.environ.get("NANCHECK_REQUIRE_GPU")):
         for item in items:
             if item.get_closest_marker("gpu"):
@@ -83,6 +86,12 @@ def device(request):
     if request.param == "emulated cuda":
         request.getfixturevalue("emulated")
     return "cpu"
+
+
+@pytest.fixture(params=["cpu", needing_gpu("cuda")])
+def trainer_device(request, monkeypatch):
+    """Sets the test module's DEVICE. Trainers move their tensors themselves."""
+    monkeypatch.setattr(request.module, "DEVICE", request.param)
 
 
 @pytest.fixture(

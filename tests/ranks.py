@@ -17,7 +17,7 @@ os.environ["NANCHECK_STRICT"] = "1"
 import pytest
 import torch
 import torch.distributed as dist
-from loops import INF, NAN, Fn, Net, sgd, step, watch
+from loops import INF, NAN, Fn, Net, here, sgd, step, watch
 from torch import nn
 from torch.distributed.algorithms.join import Join
 from torch.distributed.device_mesh import init_device_mesh
@@ -43,11 +43,13 @@ def scenario(*choices, sizes=(2,)):
 
 
 class World:
-    def __init__(self, size, folder):
+    def __init__(self, backend, size, folder):
         context = multiprocessing.get_context("spawn")
         self._orders, self._results = [context.Queue() for _ in range(size)], context.Queue()
         self._processes = [
-            context.Process(target=_serve, args=(rank, size, folder, orders, self._results))
+            context.Process(
+                target=_serve, args=(backend, rank, size, folder, orders, self._results)
+            )
             for rank, orders in enumerate(self._orders)
         ]
         for process in self._processes:
@@ -76,11 +78,16 @@ class World:
             process.join()
 
 
-def _serve(rank, size, folder, orders, results):
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+def _serve(backend, rank, size, folder, orders, results):
+    os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
+    if backend == "nccl":
+        # NCCL lets ranks share a GPU only if it takes them for different hosts.
+        os.environ["NCCL_HOSTID"], os.environ["NCCL_IB_DISABLE"] = f"rank{rank}", "1"
+        torch.cuda.set_device(rank % torch.cuda.device_count())
+        torch.set_default_device("cuda")
     store, timeout = f"file://{folder}/store", timedelta(seconds=200)
-    dist.init_process_group("gloo", store, timeout, size, rank)
+    dist.init_process_group(backend, store, timeout, size, rank)
     while True:
         name, arguments, directory = orders.get()
         os.chdir(directory)
@@ -110,7 +117,7 @@ def spread(kind, model=None, **options):
     if kind == "ddp":
         return model, DistributedDataParallel(model, **options)
     shape = (2, 2) if kind == "hsdp" else (dist.get_world_size(),)
-    mesh = init_device_mesh("cpu", shape, mesh_dim_names=("copies", "shards")[-len(shape) :])
+    mesh = init_device_mesh(here(), shape, mesh_dim_names=("copies", "shards")[-len(shape) :])
     for part in (*getattr(model, "blocks", ()), model):
         fully_shard(part, mesh=mesh, **options)
     return model, model
@@ -154,7 +161,7 @@ def skip_equals_a_run_without_the_step(rank, kind, scaled):
     def train(steps, bad=None):
         model, wrapped = spread(kind)
         optimizer = torch.optim.AdamW(model.parameters())
-        scaler = scaled and (nancheck if scaled == "ours" else torch.amp).GradScaler("cpu", 4.0)
+        scaler = scaled and (nancheck if scaled == "ours" else torch.amp).GradScaler(here(), 4.0)
         monitor = bad and nancheck.install(model, on_incident="skip")
         for index in steps:
             model.blocks[1].trap.armed = index == bad and rank == last()
@@ -489,7 +496,7 @@ def uneven_inputs_under_join(rank, policy, fewest):
 def the_scaler_agrees_on_shards(rank, fused):
     def train(kind):
         model, _ = spread("fsdp")
-        optimizer, scaler = torch.optim.AdamW(model.parameters(), fused=fused), kind("cpu")
+        optimizer, scaler = torch.optim.AdamW(model.parameters(), fused=fused), kind(here())
         for index in range(4):
             optimizer.zero_grad()
             scaler.scale(model(batch(rank, index)).square().mean()).backward()
@@ -509,7 +516,7 @@ def the_scaler_agrees_on_shards(rank, fused):
 @scenario(("hsdp",), ("clip",), sizes=(4,))
 def clipping_agrees_on_shards(rank, kind, how):
     model, _ = spread(kind)
-    optimizer, scaler = sgd(model), nancheck.GradScaler("cpu", enabled=how == "scaler")
+    optimizer, scaler = sgd(model), nancheck.GradScaler(here(), enabled=how == "scaler")
     scaler.scale(model(batch(rank, 0)).square().mean()).backward()
     whole = [p.grad.full_tensor() / scaler.get_scale() for p in model.parameters()]
     expected = torch.stack([gradient.norm() for gradient in whole]).norm()
@@ -527,7 +534,7 @@ def clipping_agrees_on_shards(rank, kind, how):
 
 @scenario(sizes=(2, 4))
 def stats_describe_the_whole_tensor(rank):
-    whole, mesh = torch.tensor([1.0, -7.0, NAN]), init_device_mesh("cpu", (last() + 1,))
+    whole, mesh = torch.tensor([1.0, -7.0, NAN]), init_device_mesh(here(), (last() + 1,))
     for placement in (Shard(0), Replicate()):
         found = nancheck.stats(distribute_tensor(whole, mesh, [placement]))
         assert (found.min, found.max, found.nan, found.numel) == (-7, 1, 1, 3)

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import nancheck
 
@@ -23,6 +24,45 @@ scorer = runpy.run_path(str(ACCURACY / "score.py"))
 def test_case(path, stock_scaler, every):
     options = Namespace(stock_scaler=stock_scaler, every=every, fields=scorer["FIELDS"])
     assert scorer["judge"](path, runpy.run_path(str(path)), options) == []
+
+
+@pytest.fixture
+def drawn_on_the_host(monkeypatch):
+    """A case's answer holds for the CPU's random weights and data."""
+
+    def made(draw):
+        return lambda *args, **kwargs: draw(*args, **{**kwargs, "device": "cpu"}).cuda()
+
+    def filled(draw):
+        return lambda tensor, *args, **kwargs: tensor.copy_(draw(tensor.cpu(), *args, **kwargs))
+
+    for name in ("rand", "randn", "randint", "randn_like"):
+        monkeypatch.setattr(torch, name, made(getattr(torch, name)))
+    for name in ("uniform_", "normal_"):
+        monkeypatch.setattr(torch.Tensor, name, filled(getattr(torch.Tensor, name)))
+
+
+@pytest.fixture
+def deterministic(monkeypatch):
+    """Or two unwatched runs would differ too."""
+    monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    monkeypatch.setattr(torch.utils.deterministic, "fill_uninitialized_memory", False)
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    with sdpa_kernel(SDPBackend.MATH):
+        yield
+    torch.use_deterministic_algorithms(False)
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("on_gpu", "drawn_on_the_host", "deterministic")
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("stock_scaler", [False, True])
+@pytest.mark.parametrize("path", CASES, ids=lambda path: path.stem)
+def test_case_on_a_gpu(path, stock_scaler, tmp_path):
+    moved = tmp_path / path.name
+    moved.write_text(path.read_text().replace('"cpu"', '"cuda"'))
+    options = Namespace(stock_scaler=stock_scaler, every=None, fields=scorer["FIELDS"])
+    assert scorer["judge"](moved, runpy.run_path(str(moved)), options) == []
 
 
 FAILING = [path for path in CASES if "EXPECT = None" not in path.read_text()]

@@ -6,12 +6,14 @@ from pathlib import Path
 
 import pytest
 import torch
-from loops import INF, NAN, Fn, reseed, sgd, watch
+from loops import INF, NAN, Fn, here, reseed, sgd, watch
 from torch import nn
 from torch.nn import functional as F
 
 import nancheck
 from nancheck._diagnosis.finding import Fault
+
+pytestmark = pytest.mark.usefixtures("device")
 
 EPS = 1e-4
 ROW = torch.arange(8)[:, None].expand(8, 4) == 2
@@ -127,7 +129,7 @@ def outlier(fixed):
 
 
 def autocast_product(y, enabled):
-    with torch.autocast("cpu", torch.float16, enabled):
+    with torch.autocast(here(), torch.float16, enabled):
         return (y + 1e5) @ torch.eye(4)
 
 
@@ -344,11 +346,11 @@ class Overflows(nn.Module):
 
 def under_autocast(model, loss=lambda y: y.float().mean(), scaler=None, grad=True, **options):
     optimizer = sgd(model, lr=1e-6)
-    scaler = scaler or torch.amp.GradScaler("cpu", enabled=False)
+    scaler = scaler or torch.amp.GradScaler(here(), enabled=False)
     with watch(model, optimizer, **options) as monitor, torch.set_grad_enabled(grad):
         for _ in range(2):
             optimizer.zero_grad()
-            with torch.autocast("cpu", torch.float16):
+            with torch.autocast(here(), torch.float16):
                 value = loss(model(torch.ones(8, 4)))
             if grad:
                 scaler.scale(value).backward()
@@ -361,7 +363,7 @@ def under_autocast(model, loss=lambda y: y.float().mean(), scaler=None, grad=Tru
     "options",
     [
         {},
-        {"scaler": torch.amp.GradScaler("cpu", 8.0)},
+        {"scaler": torch.amp.GradScaler(here(), 8.0)},
         {"grad": False},
         {"outside": False},
         {"on_incident": "skip"},
@@ -388,7 +390,7 @@ def test_a_saved_overflow_gets_the_call_too_and_is_gone_with_it():
 
 
 def reopens_autocast(y):
-    with torch.autocast("cpu", torch.float16):
+    with torch.autocast(here(), torch.float16):
         return y @ torch.eye(4)
 
 

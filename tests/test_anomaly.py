@@ -5,13 +5,15 @@ import copy
 
 import pytest
 import torch
-from loops import INF, NAN, Fn, Net, reseed, sgd, step, watch, where
+from loops import INF, NAN, Fn, Net, here, reseed, sgd, step, watch, where
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 import nancheck
 from nancheck import _anomaly, _faults
+
+pytestmark = pytest.mark.usefixtures("device")
 
 CAUSAL = torch.ones(4, 4).triu(1).bool()
 
@@ -172,7 +174,7 @@ def test_a_masked_label():
 
 
 def attention(x, mask):
-    with torch.autocast("cpu", torch.float16):
+    with torch.autocast(here(), torch.float16):
         return F.scaled_dot_product_attention(x[None], x[None], x[None], mask)
 
 
@@ -220,7 +222,7 @@ def scaled_run(context, scaler, fused=False, last=None, steps=8):
     with context:
         for _ in range(steps):
             optimizer.zero_grad()
-            with torch.autocast("cpu", torch.float16):
+            with torch.autocast(here(), torch.float16):
                 loss = model(torch.randn(8, 4)).float().square().mean()
             scaler.scale(loss).backward()
             scaler.unscale_(optimizer)
@@ -233,8 +235,8 @@ def scaled_run(context, scaler, fused=False, last=None, steps=8):
 @pytest.mark.parametrize("fused", [False, True])
 @pytest.mark.parametrize("kind", [torch.amp.GradScaler, nancheck.GradScaler])
 def test_a_scalers_skips_are_left_alone_and_no_result_changes(kind, fused):
-    plain = scaled_run(contextlib.nullcontext(), kind("cpu", 2.0**20), fused)
-    traced = scaled_run(nancheck.detect_anomaly(), kind("cpu", 2.0**20), fused)
+    plain = scaled_run(contextlib.nullcontext(), kind(here(), 2.0**20), fused)
+    traced = scaled_run(nancheck.detect_anomaly(), kind(here(), 2.0**20), fused)
     assert 2**12 < traced[1] < 2**19  # some steps were skipped, and some were not
     torch.testing.assert_close(traced, plain, rtol=0, atol=0)
 
@@ -242,10 +244,10 @@ def test_a_scalers_skips_are_left_alone_and_no_result_changes(kind, fused):
 def test_what_no_scale_cures_is_raised_under_a_scaler():
     root = Fn(lambda x: (x * 0).sqrt() + 1)
     with pytest.raises(nancheck.NonFiniteError, match=r"root at 0 in `1`.*step 0"):
-        scaled_run(nancheck.detect_anomaly(), torch.amp.GradScaler("cpu", 1.0), last=root)
+        scaled_run(nancheck.detect_anomaly(), torch.amp.GradScaler(here(), 1.0), last=root)
     steep = Fn(lambda x: x.float() * 1e9)
     with pytest.raises(nancheck.NonFiniteError, match=r"(?s)step 2.*has fallen to 2\^-14"):
-        scaled_run(nancheck.detect_anomaly(), torch.amp.GradScaler("cpu", 2.0**-12), last=steep)
+        scaled_run(nancheck.detect_anomaly(), torch.amp.GradScaler(here(), 2.0**-12), last=steep)
 
 
 @torch.library.custom_op("anomaly_test::gram", mutates_args=())
@@ -260,7 +262,7 @@ def test_a_transformers_results_stay_bit_for_bit(mode, autocast):
         reseed()
         layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
         model = nn.TransformerEncoder(layer, 2, enable_nested_tensor=False)
-        with context, mode(), torch.autocast("cpu", enabled=autocast):
+        with context, mode(), torch.autocast(here(), enabled=autocast):
             model.train(torch.is_grad_enabled())
             output = model(torch.randn(2, 4, 8), CAUSAL)
             if model.training:

@@ -6,12 +6,14 @@ import random
 import numpy as np
 import pytest
 import torch
-from loops import INF, Fn, Net, reseed, sgd, step, watch
+from loops import INF, Fn, Net, here, reseed, sgd, step, watch
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 import nancheck
+
+pytestmark = pytest.mark.usefixtures("device")
 
 CAUSAL = torch.ones(4, 4).triu(1).bool()
 ONES = torch.ones(4, 4)
@@ -24,7 +26,7 @@ def gain(factor):
 
 
 def in_half(model, *batch):
-    with torch.autocast("cpu", torch.float16):
+    with torch.autocast(here(), torch.float16):
         return model(*batch)
 
 
@@ -99,7 +101,7 @@ def test_a_modules_own_cast_counts_and_is_cured():
 
 def test_what_stays_in_float32_does_not_count():
     def unaffected(x):
-        with torch.autocast("cpu", enabled=False):
+        with torch.autocast(here(), enabled=False):
             return x.float() @ (1e9 * ONES)
 
     model = nn.Sequential(gain(1), Fn(unaffected), Fn(lambda x: x.square()))
@@ -210,8 +212,8 @@ def test_every_batch_counts():
     [
         torch.no_grad,
         torch.inference_mode,
-        lambda: torch.autocast("cpu", torch.float16),
-        lambda: torch.autocast("cpu", torch.bfloat16),
+        lambda: torch.autocast(here(), torch.float16),
+        lambda: torch.autocast(here(), torch.bfloat16),
     ],
 )
 def test_the_modes_of_run_and_of_its_caller_change_no_answer(context):
@@ -279,7 +281,7 @@ def test_an_error_in_run_passes_and_leaves_no_mark():
         nancheck.audit(model, lambda: step(model, optimizer))
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
     assert not optimizer.state
-    assert not torch.is_autocast_enabled("cpu")
+    assert not torch.is_autocast_enabled(here())
 
 
 def test_names_lose_a_wrappers_prefix():

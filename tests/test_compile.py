@@ -79,7 +79,7 @@ def test_clipping_compiles_whole():
     parameter = nn.Parameter(torch.zeros(2))
     parameter.grad = torch.tensor([3.0, 4.0])
     clip = torch.compile(lambda p: nancheck.clip_grad_norm_([p], 1.0), fullgraph=True)
-    assert clip(parameter) == pytest.approx(5)
+    assert clip(parameter).item() == pytest.approx(5)
     assert parameter.grad.tolist() == pytest.approx([0.6, 0.8])
 
 

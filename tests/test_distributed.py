@@ -1,4 +1,4 @@
-"""Real processes on gloo. Each scenario of ranks.py runs on all ranks of one long-lived world."""
+"""Real processes. Each scenario of ranks.py runs on all ranks of one long-lived world."""
 
 import pytest
 import ranks
@@ -9,13 +9,13 @@ def worlds(tmp_path_factory):
     """One world at a time, since starting one costs seconds."""
     current = {}
 
-    def world(size):
-        if size not in current or not current[size].is_alive():
+    def world(*kind):
+        if kind not in current or not current[kind].is_alive():
             for other in current.values():
                 other.stop()
             current.clear()
-            current[size] = ranks.World(size, tmp_path_factory.mktemp("world"))
-        return current[size]
+            current[kind] = ranks.World(*kind, tmp_path_factory.mktemp("world"))
+        return current[kind]
 
     yield world
     for other in current.values():
@@ -27,5 +27,6 @@ CASES = [(size, *case) for size in (2, 4) for *case, sizes in ranks.SCENARIOS if
 
 @pytest.mark.xdist_group("ranks")
 @pytest.mark.parametrize(("size", "name", "arguments"), CASES, ids=str)
-def test_ranks(worlds, size, name, arguments, tmp_path):
-    assert worlds(size).run(name, arguments, tmp_path) == [None] * size
+@pytest.mark.parametrize("backend", ["gloo", pytest.param("nccl", marks=pytest.mark.gpu)])
+def test_ranks(worlds, backend, size, name, arguments, tmp_path):
+    assert worlds(backend, size).run(name, arguments, tmp_path) == [None] * size

@@ -19,6 +19,8 @@ import nancheck
 from nancheck._cli import main
 from nancheck._report import folders
 
+pytestmark = pytest.mark.usefixtures("device")
+
 TESTS = Path(__file__).parent
 SAMPLE = TESTS / "samples/incident-1"
 REPORTS = Path("nancheck-reports")

@@ -144,7 +144,8 @@ def test_clipping_agrees_with_torch(norm_type, max_norm, dtype):
 @pytest.mark.parametrize("max_norm", [100.0, math.inf])
 def test_a_norm_that_overflows_torchs_makes_no_nan(value, dtype, max_norm):
     (parameter,) = holding(torch.full((100,), value, dtype=dtype))
-    assert nancheck.clip_grad_norm_(parameter, max_norm) == pytest.approx(10 * value, rel=0.01)
+    norm = nancheck.clip_grad_norm_(parameter, max_norm)
+    assert norm.item() == pytest.approx(10 * value, rel=0.01)
     wanted = 10 if max_norm == 100 else value
     assert parameter.grad.tolist() == pytest.approx([wanted] * 100, rel=0.01)
 
@@ -170,7 +171,7 @@ def test_nothing_to_clip_writes_nothing():
 def test_sparse_gradients_are_clipped_by_their_sum():
     embedding = nn.Embedding(5, 1, sparse=True)
     embedding(torch.tensor([1, 1, 1, 2, 2, 2, 2])).sum().backward()
-    assert nancheck.clip_grad_norm_(embedding.parameters(), 1.0) == pytest.approx(5)
+    assert nancheck.clip_grad_norm_(embedding.parameters(), 1.0).item() == pytest.approx(5)
     assert embedding.weight.grad.to_dense()[1:3, 0].tolist() == pytest.approx([0.6, 0.8])
 
 

@@ -11,11 +11,13 @@ from typing import NamedTuple
 
 import pytest
 import torch
-from loops import Fn, Trap, sgd, step, watch, where
+from loops import Fn, Trap, here, sgd, step, watch, where
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import nancheck
+
+pytestmark = pytest.mark.usefixtures("device")
 
 ONES = torch.ones(8, 4)
 
@@ -35,7 +37,7 @@ def make():
 
 
 def in_half(function, *args, dtype=torch.float16):
-    with torch.autocast("cpu", dtype):
+    with torch.autocast(here(), dtype):
         return function(*args)
 
 
@@ -136,7 +138,7 @@ def test_an_exception_leaves_autocast_as_it_was():
 
     model = Fn(interrupt)
     nancheck.keep_float32(model, "")
-    with torch.autocast("cpu", torch.float16):
+    with torch.autocast(here(), torch.float16):
         with pytest.raises(KeyboardInterrupt):
             model()
         assert (ONES @ ONES.T).dtype == ONES.half().dtype == torch.float16

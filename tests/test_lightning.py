@@ -23,7 +23,8 @@ import nancheck
 from nancheck._watch.watch import active_watches
 from nancheck.integrations.lightning import NanCheckCallback
 
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.usefixtures("trainer_device")]
+DEVICE = "cpu"
 precisions = pytest.mark.parametrize("precision", ["float16", "bfloat16"])
 BATCH = 4
 
@@ -124,14 +125,14 @@ def loader(bad=None, without=(), batches=6):
 
 def trainer_with(*callbacks, precision="bfloat16", library=lightning, **options):
     if precision == "float16":  # asked for it by name on a CPU, Lightning runs bfloat16
-        scaler = torch.amp.GradScaler("cpu", init_scale=64.0)
-        options["plugins"] = [MixedPrecision("16-mixed", "cpu", scaler)]
+        scaler = torch.amp.GradScaler(DEVICE, init_scale=64.0)
+        options["plugins"] = [MixedPrecision("16-mixed", DEVICE, scaler)]
     else:
         options["precision"] = "bf16-mixed"
     quiet = dict.fromkeys(
         ("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False
     )
-    options = {"accelerator": "cpu", "max_epochs": 1, **quiet, **options}
+    options = {"accelerator": DEVICE, "max_epochs": 1, **quiet, **options}
     return library.Trainer(callbacks=list(callbacks), **options)
 
 
@@ -380,9 +381,9 @@ def test_giving_up_after_too_many_skips(precision):
 @precisions
 def test_fabric(precision):
     def train(data, watch):
-        scaler = torch.amp.GradScaler("cpu", init_scale=64.0) if precision == "float16" else None
-        plugin = FabricPrecision("16-mixed" if scaler else "bf16-mixed", "cpu", scaler)
-        fabric, module = lightning.Fabric(accelerator="cpu", plugins=[plugin]), Automatic()
+        scaler = torch.amp.GradScaler(DEVICE, init_scale=64.0) if precision == "float16" else None
+        plugin = FabricPrecision("16-mixed" if scaler else "bf16-mixed", DEVICE, scaler)
+        fabric, module = lightning.Fabric(accelerator=DEVICE, plugins=[plugin]), Automatic()
         model, optimizer = fabric.setup(module, module.configure_optimizers())
         model.mark_forward_method("loss")
         monitor = watch and nancheck.install(model, optimizer, on_incident="skip", directory=None)
@@ -429,7 +430,7 @@ def test_the_scaler_is_fused_in_place_unless_it_is_the_users_own_kind():
     trainer.fit(Automatic(), loader())
     assert type(scaler) is nancheck.GradScaler and scaler.get_scale() == 64
     trainer = trainer_with(watching(), precision="float16")
-    trainer.precision_plugin.scaler = Own("cpu")
+    trainer.precision_plugin.scaler = Own(DEVICE)
     trainer.fit(Automatic(), loader())
     assert type(trainer.precision_plugin.scaler) is Own
 

@@ -263,7 +263,7 @@ def test_where_nothing_trains_calls_are_counted():
     with torch.inference_mode():
         for number in range(6):
             model.blocks[1].trap.armed = number == 4
-            model(torch.randn(8, 4))
+            model(torch.randn(8, 4)).cpu()  # on a GPU, the next call judges one that has finished
     history = saved(monitor)
     assert not norms_of(monitor)
     assert (history["unit"], history["headroom"]["head"]["steps"]) == ("call", [0, 3])

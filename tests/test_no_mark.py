@@ -120,6 +120,7 @@ def test_the_cache_of_an_open_autocast_region_is_left_alone():
 def test_a_watched_transformer_keeps_its_fused_path():
     model = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), 2).eval()
     tokens, padding = torch.randn(3, 5, 8), torch.arange(5) >= torch.tensor([[5], [3], [4]])
+    torch.set_default_device(None)  # that is a function mode, which switches the fused path off
     with torch.no_grad():
         wanted = model(tokens, src_key_padding_mask=padding)
         with watch(model, every=1):

@@ -74,6 +74,8 @@ def plain(make_optimizer=torch.optim.AdamW, make_scaler=None):
 @pytest.mark.parametrize("scaler", SCALERS)
 @pytest.mark.parametrize(("name", "options"), VARIANTS, ids=str)
 def test_skip_equals_never_seeing_the_batch(name, options, scaler):
+    if (name, here()) == ("Adagrad", "cuda") and options.get("fused"):
+        pytest.skip("not every torch has this kernel")
     build = plain(lambda parameters: OPTIMIZERS[name](parameters, lr=0.01, **options), scaler)
     monitor = against_a_clean_run(build, bad=(0, 3))
     assert [(i.step, i.phase) for i in monitor.incidents] == [(0, "input"), (3, "input")]

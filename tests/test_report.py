@@ -16,6 +16,8 @@ from torch import nn
 
 import nancheck
 
+pytestmark = pytest.mark.usefixtures("device")
+
 
 class Grow(nn.Module):
     def forward(self, x):

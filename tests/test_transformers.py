@@ -24,7 +24,8 @@ import nancheck
 from nancheck._watch.watch import active_watches
 from nancheck.integrations.transformers import NanCheckCallback
 
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.usefixtures("trainer_device")]
+DEVICE = "cpu"
 precisions = pytest.mark.parametrize("precision", ["float16", "bfloat16"])
 BATCH, RARE_TOKEN = 4, 31
 
@@ -73,7 +74,7 @@ class InOrder(Trainer):
 
 def trainer_with(data, *callbacks, precision="bfloat16", evaluation=None, **options):
     defaults = {
-        "use_cpu": True,
+        "use_cpu": DEVICE == "cpu",
         "fp16" if precision == "float16" else "bf16": True,
         "per_device_train_batch_size": BATCH,
         "per_device_eval_batch_size": BATCH,
@@ -90,7 +91,7 @@ def trainer_with(data, *callbacks, precision="bfloat16", evaluation=None, **opti
     )
     if precision == "float16":  # asked for it on a CPU, the Trainer runs float32
         trainer.accelerator.native_amp = True
-        trainer.accelerator.scaler = torch.amp.GradScaler("cpu", init_scale=64.0)
+        trainer.accelerator.scaler = torch.amp.GradScaler(DEVICE, init_scale=64.0)
     return trainer
 
 
@@ -284,7 +285,7 @@ def test_install_after_accelerate_has_prepared(precision, given, accumulation):
         )
         if precision == "float16":
             accelerator.native_amp = True
-            accelerator.scaler = torch.amp.GradScaler("cpu", init_scale=64.0)
+            accelerator.scaler = torch.amp.GradScaler(DEVICE, init_scale=64.0)
         model = llama()
         model, optimizer, batches = accelerator.prepare(
             model, torch.optim.AdamW(model.parameters()), torch.utils.data.DataLoader(data, BATCH)

@@ -17,6 +17,8 @@ from nancheck import _faults
 from nancheck._diagnosis.repeat import KeptCall
 from nancheck.integrations.transformers import DebugUnderflowOverflow
 
+pytestmark = pytest.mark.usefixtures("device")
+
 DETECTED = "DebugUnderflowOverflow: inf/nan detected, aborting"
 CAUSAL = torch.ones(4, 4).triu(1).bool()
 

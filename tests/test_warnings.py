@@ -5,11 +5,13 @@ import re
 
 import pytest
 import torch
-from loops import INF, NAN, Fn, Net, fingerprint, reseed, sgd, step, watch
+from loops import INF, NAN, Fn, Net, fingerprint, here, reseed, sgd, step, watch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import nancheck
+
+pytestmark = pytest.mark.usefixtures("device")
 
 HALF = torch.finfo(torch.float16)
 
@@ -42,7 +44,7 @@ def follow(levels, *, inner=False, **options):
         model = nn.Sequential(Hidden(), nn.Linear(4, 4))
         gain = model[0].gain
     optimizer, monitor = sgd(model, lr=0.0), watch(model, **options)
-    scaler = torch.amp.GradScaler("cpu", init_scale=1024)
+    scaler = torch.amp.GradScaler(here(), init_scale=1024)
     for gain.level in levels:
         step(model, optimizer, scaler=scaler)
     return monitor
@@ -173,7 +175,7 @@ def train_with_spikes(spikes, *, clip=False, scaler=None, **options):
     for index, block in enumerate(model.blocks):
         block.linear.weight.register_hook(lambda g, index=index: g * hooks.get(index, 1))
     optimizer, monitor = sgd(model, lr=1e-6), watch(model, **options)
-    scaler = scaler or torch.amp.GradScaler("cpu", enabled=False)
+    scaler = scaler or torch.amp.GradScaler(here(), enabled=False)
     for number in range(max(spikes) + 3):
         hooks.clear()
         hooks[spikes.get(number)] = 1000
@@ -197,13 +199,13 @@ def test_a_spike_names_its_layer_once():
 @pytest.mark.parametrize("clip", [nn.utils.clip_grad_norm_, nancheck.clip_grad_norm_])
 @pytest.mark.parametrize("scaled", [False, True])
 def test_clipping_hides_no_spike(clip, scaled):
-    scaler = torch.amp.GradScaler("cpu", enabled=scaled)
+    scaler = torch.amp.GradScaler(here(), enabled=scaled)
     (warning,) = train_with_spikes({20: 0}, clip=clip, scaler=scaler).warnings
     assert (step_of(warning), re.findall("`(.*?)`", warning)) == (20, ["blocks.0.linear"])
 
 
 def test_a_change_of_the_loss_scale_is_no_spike():
-    scaler = torch.amp.GradScaler("cpu", 1.0, growth_factor=1000.0, growth_interval=12)
+    scaler = torch.amp.GradScaler(here(), 1.0, growth_factor=1000.0, growth_interval=12)
     assert headlines(train_with_spikes({30: 0}, scaler=scaler)) == [
         "spike in the gradient norm, step 30"
     ]
@@ -249,10 +251,10 @@ def faint_step(weight, scale=None, *, half=False, model=None, steps=1, **options
     batch = torch.randn(64, 16)
     model, batch = (model.half(), batch.half()) if half else (model, batch)
     optimizer, monitor = sgd(model, lr=0.0), watch(model, **options)
-    scaler = torch.amp.GradScaler("cpu", scale or 1.0, enabled=scale is not None)
+    scaler = torch.amp.GradScaler(here(), scale or 1.0, enabled=scale is not None)
     for _ in range(steps):
         optimizer.zero_grad()
-        with torch.autocast("cpu", torch.float16, enabled=not half and scale != "exact"):
+        with torch.autocast(here(), torch.float16, enabled=not half and scale != "exact"):
             loss = model(batch).float().square().mean() * weight
         scaler.scale(loss).backward()
         scaler.step(optimizer)
