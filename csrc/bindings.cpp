@@ -219,6 +219,25 @@ class CudaLauncher {
   CudaLauncher(const py::object& scratch, uintptr_t stream)
       : scratch_(scratch), device_(device_of(scratch)), launcher_(start(stream)) {}
 
+  bool write(py::handle records, int64_t slot, py::handle tensor, double factor) {
+    const std::optional<Layout> layout = readable_layout(tensor, device_);
+    if (!layout || !cuda::can_read(*layout) || (factor != 1 && !layout->scalable()) ||
+        !launcher_.is_current()) {
+      return false;
+    }
+    Record* row = rows(records, slot, 1);
+    const py::gil_scoped_release released;
+    if (factor == 1) {
+      launcher_.scan(&*layout, 1, row);
+    } else {
+      cuda::Factor only_recorded;
+      only_recorded.value = factor;
+      only_recorded.stores = false;
+      launcher_.scale(&*layout, 1, only_recorded, row);
+    }
+    return true;
+  }
+
   std::vector<int64_t> scan(py::handle records, int64_t first_slot, const py::sequence& tensors) {
     const Batch batch(tensors, device_, cuda::can_read);
     Record* first_row = rows(records, first_slot, batch.size());
@@ -314,6 +333,7 @@ PYBIND11_MODULE(_C, module) {
   module.def("cuda_driver_version", cuda::driver_version);
   py::class_<CudaLauncher>(module, "CudaLauncher", py::module_local())
       .def(py::init<const py::object&, uintptr_t>())
+      .def("write", &CudaLauncher::write)
       .def("scan", &CudaLauncher::scan)
       .def("scale", &CudaLauncher::scale);
 }

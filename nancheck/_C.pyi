@@ -53,6 +53,12 @@ class CudaLauncher:
     """
 
     def __init__(self, scratch: torch.Tensor, stream: int, /) -> None: ...
+    def write(
+        self, records: torch.Tensor, slot: int, tensor: torch.Tensor, factor: float, /
+    ) -> bool:
+        """Record `tensor * factor`, and store no product. It launches nothing, and returns False,
+        if it declines the tensor or another device is current."""
+
     def scan(
         self, records: torch.Tensor, first_slot: int, tensors: Sequence[torch.Tensor], /
     ) -> list[int]:

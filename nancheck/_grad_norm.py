@@ -52,7 +52,7 @@ def _checked_order(norm_type: float | int | str) -> float:
 def _norms(grads: list[Tensor], order: float) -> Tensor:
     device = grads[0].device
     recorded = order == 2 or (order == math.inf and not any(g.is_complex() for g in grads))
-    if not recorded or any(map(_torch.is_dtensor, grads)):
+    if not recorded or _torch.any_dtensor(grads):
         return torch.stack([_norm(gradient, order).to(device) for gradient in grads])
     records = gradients.measure(grads, device, coarse=True)
     spoiled = torch.where(records[:, NAN] > 0, math.nan, math.inf)

@@ -113,9 +113,9 @@ def _clip(
         grads = gradients_of(parameters)
         if not grads:
             return torch.tensor(0.0)
-        sharded = any(map(_torch.is_dtensor, grads))
+        sharded = _torch.any_dtensor(grads)
         if not sharded or (norm_type == 2 and _shards.are_measurable(grads)):
-            local = local_shards(grads) if sharded else grads
+            local = local_shards(grads)
             records = gradients.measure(local, local[0].device, coarse=True)
             total = (
                 _shards.total_norm(grads, records) if sharded else _total(grads, records, norm_type)
@@ -167,11 +167,11 @@ def _factor(total: Tensor, limit: float) -> Tensor:
 
 def clip_measured_(grads: Sequence[Tensor], records: Tensor, total: Tensor, limit: float) -> Tensor:
     """Hand the records that result to any monitor, and return the norm as users get it."""
-    sharded = any(map(_torch.is_dtensor, grads))
+    sharded = _torch.any_dtensor(grads)
     if limit != math.inf:
         factor = _factor(total, limit)
         if not (on_host(factor) and factor.item() == 1):
-            local = local_shards(grads) if sharded else grads
+            local = local_shards(grads)
             records = gradients.multiply_(local, factor, records.device, coarse=True, known=records)
     handover.offer(grads, records)
     if limit != math.inf:

@@ -225,7 +225,7 @@ class GradScaler(torch.amp.GradScaler):
                     "Attempting to unscale FP16 gradients. Keep the parameters in float32, or pass "
                     "allow_fp16=True to nancheck.GradScaler."
                 )
-            sharded = any(map(_torch.is_dtensor, grads))
+            sharded = _torch.any_dtensor(grads)
             if sharded and not _shards.are_measurable(grads):
                 # Torch's operator makes the ranks agree on found_inf.
                 flags = super()._unscale_grads_(optimizer, inv_scale, found_inf, allow_fp16)
@@ -235,8 +235,7 @@ class GradScaler(torch.amp.GradScaler):
             for index, gradient in enumerate(grads):
                 if gradient.is_sparse and gradient.dtype == torch.float16:
                     grads[index] = parameters[index].grad = gradient.coalesce()  # as torch does
-            parts = local_shards(grads) if sharded else grads
-            records = gradients.unscale_(parts, found_inf, inv_scale, coarse=True)
+            records = gradients.unscale_(local_shards(grads), found_inf, inv_scale, coarse=True)
             flags = {found_inf.device: found_inf} if grads else {}
             found = _Pass(parameters, records, flags, records[:, NONFINITE] > 0)
             if divisor_to_come is not None and parameters:

@@ -14,6 +14,8 @@ Launcher::Launcher(int device, void* stream, void* scratch)
   throw std::runtime_error(NANCHECK_CUDA_MISSING);
 }
 
+bool Launcher::is_current() const { return false; }
+
 void Launcher::scan(const Layout*, int64_t, Record*) const {}
 
 void Launcher::scale(const Layout*, int64_t, const Factor&, Record*) const {}

@@ -9,7 +9,8 @@ namespace nancheck::cuda {
 // With `Scales`, it multiplies first, unless the factor is 1.
 template <class Format, bool Scales>
 __device__ __forceinline__ void add_dense(Accumulator<Format>& accumulator, char* data,
-                                          int64_t count, Share share, Real<Format> factor = 1) {
+                                          int64_t count, Share share, Real<Format> factor = 1,
+                                          bool stores = false) {
   using Stored = typename Format::Stored;
   constexpr int kElements = Vector<Format>::kElements;
   constexpr int kTile = kThreads * kLoadsInFlight;
@@ -35,7 +36,7 @@ __device__ __forceinline__ void add_dense(Accumulator<Format>& accumulator, char
         if (factor != 1 && i * kThreads < left) {
 #pragma unroll
           for (Word<Format>& word : loaded[i].words) word = multiply<Format>(word, factor);
-          mine[i * kThreads] = loaded[i];
+          if (stores) mine[i * kThreads] = loaded[i];
         }
       }
       accumulator.add(loaded[i]);
@@ -49,7 +50,8 @@ __device__ __forceinline__ void add_dense(Accumulator<Format>& accumulator, char
     Stored element = elements[edge];
     if constexpr (Scales) {
       if (factor != 1) {
-        elements[edge] = element = static_cast<Stored>(multiply<Format>(element, factor));
+        element = static_cast<Stored>(multiply<Format>(element, factor));
+        if (stores) elements[edge] = element;
       }
     }
     accumulator.add({{element}});
@@ -152,7 +154,8 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
   const Share share = share_of_list(plan);
   const int64_t count = plan.count[share.tensor];
   Accumulator<Format> accumulator;
-  add_dense<Format, Scales>(accumulator, plan.data[share.tensor], count, share, factor);
+  add_dense<Format, Scales>(accumulator, plan.data[share.tensor], count, share, factor,
+                            plan.factor.stores);
   Tally<Format> tally = accumulator.tally();
   if (reduce_tensor(tally, share, plan.scratch)) {
     write_record(tally, count, 1, plan.records + plan.row[share.tensor]);

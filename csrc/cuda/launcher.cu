@@ -20,9 +20,14 @@ void check(cudaError_t status, const char* call) {
                            cudaGetErrorString(status));
 }
 
-void require_current(int device) {
+int current_device() {
   int current = -1;
   check(cudaGetDevice(&current), "cudaGetDevice");
+  return current;
+}
+
+void require_current(int device) {
+  const int current = current_device();
   if (current == device) return;
   throw std::runtime_error("the kernels were to run on device " + std::to_string(device) +
                            ", but the current one is " + std::to_string(current));
@@ -85,6 +90,8 @@ Launcher::Launcher(int device, void* stream, void* scratch)
   check(cudaMemsetAsync(scratch_, 0, sizeof(Scratch::tickets), static_cast<cudaStream_t>(stream_)),
         "cudaMemsetAsync");
 }
+
+bool Launcher::is_current() const { return current_device() == device_; }
 
 void Launcher::scan(const Layout* layouts, int64_t count, Record* records) const {
   require_current(device_);

@@ -30,6 +30,7 @@ struct Factor {
   bool is_double = false;
   double value = 1;
   bool records_known = false;  // they describe the tensors already, so a factor of 1 ends the work
+  bool stores = true;          // otherwise the products are only recorded
 };
 
 // Queues kernels on one stream. It never waits, allocates or copies, so all of it can be captured
@@ -41,6 +42,8 @@ struct Factor {
 class Launcher {
  public:
   Launcher(int device, void* stream, void* scratch);
+
+  bool is_current() const;
 
   void scan(const Layout* layouts, int64_t count, Record* records) const;
 

@@ -40,11 +40,19 @@ class Launcher:
         self._device = device
         scratch = self._empty(binary.module.CUDA_SCRATCH_BYTES // torch.float64.itemsize)
         with _made_current(device):
-            stream = _torch.cuda_stream_handle(device.index)
-            self._kernels = binary.module.CudaLauncher(scratch, stream)
+            self._stream = _torch.cuda_stream_handle(device.index)
+            self._kernels = binary.module.CudaLauncher(scratch, self._stream)
 
     def new_records(self, count: int) -> Tensor:
         return self._empty(count, FIELDS)
+
+    def write(self, records: Tensor, row: int, tensor: Tensor, factor: float) -> bool:
+        """Record `tensor * factor`, unless the device or stream has changed or is capturing."""
+        return (
+            _torch.cuda_stream_handle(self._device.index) == self._stream
+            and not torch.cuda.is_current_stream_capturing()
+            and self._kernels.write(records, row, tensor, factor)
+        )
 
     def scan(self, records: Tensor, first_row: int, tensors: Sequence[Tensor]) -> list[int]:
         """Return the indices of the declined tensors, whose rows get the empty record."""

@@ -29,12 +29,24 @@ class _Lane:
     def __bool__(self) -> bool:
         return bool(self._slots)
 
+    def write(self, slot: int, tensor: Tensor, factor: float) -> bool:
+        if self._kernels is None or self._used == self._capacity:
+            return False
+        launcher, rows = self._kernels
+        if not launcher.write(rows, self._used, tensor, factor):
+            return False
+        self._slots.append(slot)
+        self._used += 1
+        self._scanned += 1
+        return True
+
     def scan(self, slots: list[int], tensors: Sequence[Tensor]) -> list[int]:
-        if self._kernels is None or self._used + len(slots) > self._capacity:
+        # With a row to spare, which a `write` may take.
+        if self._kernels is None or self._used + len(slots) >= self._capacity:
             self._close_part()
             launcher = cuda.Launcher(self.device) if self._kernels is None else self._kernels[0]
-            self._kernels = launcher, launcher.new_records(max(_ROWS, len(slots)))
-            self._used, self._capacity = 0, len(self._kernels[1])
+            self._used, self._capacity = 0, _ROWS + len(slots)
+            self._kernels = launcher, launcher.new_records(self._capacity)
         launcher, rows = self._kernels
         declined = launcher.scan(rows, self._used, tensors)
         self._slots += slots
@@ -73,17 +85,24 @@ class Lanes:
     def __init__(self) -> None:
         self._lock = threading.RLock()  # autograd has a thread for each device
         self._lanes: dict[tuple[torch.device, Hashable], _Lane] = {}
+        self._latest: _Lane | None = None
         self._arrivals: list[_Arrival] = []
 
     def is_empty(self) -> bool:
         return not (self._arrivals or any(self._lanes.values()))
+
+    def write(self, slot: int, tensor: Tensor, factor: float = 1.0) -> bool:
+        """A hook's short way: into the lane that scanned last. False if it does not fit there."""
+        with self._lock:
+            return self._latest is not None and self._latest.write(slot, tensor, factor)
 
     def scan(self, device: torch.device, slots: list[int], tensors: Sequence[Tensor]) -> list[int]:
         """Return the indices of the tensors that the device's kernels declined."""
         if cuda.is_capturing(device):
             return []
         with self._lock:
-            return self._lane(device).scan(slots, tensors)
+            self._latest = self._lane(device)
+            return self._latest.scan(slots, tensors)
 
     def add(self, slots: list[int], records: Tensor) -> None:
         if slots and not cuda.is_capturing(records.device):

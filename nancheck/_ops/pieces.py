@@ -48,7 +48,11 @@ def pieces_of(tensor: Tensor) -> list[Piece]:
 
 def local_shards(tensors: Sequence[Tensor]) -> list[Tensor]:
     """The same tensors, but for each DTensor the part that this rank holds."""
-    return [_torch.local_shard(t) if _torch.is_dtensor(t) else t for t in tensors]
+    return list(map(local_part, tensors) if _torch.any_dtensor(tensors) else tensors)
+
+
+def local_part(tensor: Tensor) -> Tensor:
+    return _torch.local_shard(tensor) if _torch.is_dtensor(tensor) else tensor
 
 
 def _nested_parts(tensor: Tensor) -> tuple[Tensor, ...]:

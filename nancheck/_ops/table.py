@@ -56,9 +56,20 @@ class Table:
         if slot == self._capacity:
             self._grow(slot + 1)
         self._size = slot + 1
-        if not self._rows.write(slot, tensor):
+        if self._rows.write(slot, tensor) or (self._lanes and self._lanes.write(slot, tensor)):
+            return slot
+        self._array[slot] = EMPTY
+        self._write_declined([slot], [tensor], False)
+        return slot
+
+    def write_product(self, tensor: Tensor, factor: float) -> int:
+        """Like `write(tensor * factor)` for a plain, real tensor, in bounded memory."""
+        slot = self._reserve(1)
+        if self._lanes is None or not self._lanes.write(slot, tensor, factor):
             self._array[slot] = EMPTY
-            self._write_declined([slot], [tensor], False)
+            with _torch.without_torch_function():
+                parts = [scan.values_record(p * factor) for p in plain.slices(tensor.detach())]
+                self._store([slot], plain.merge(parts, tensor.device)[None])
         return slot
 
     def write_many(self, tensors: Sequence[Tensor], *, coarse: bool = False) -> slice:
@@ -114,7 +125,7 @@ class Table:
         """For what the CPU kernel does not take. The slots hold the empty record."""
         with _torch.without_torch_function():
             rest: Sequence[int] = range(len(tensors))
-            if any(map(_torch.is_dtensor, tensors)):
+            if _torch.any_dtensor(tensors):
                 tensors, array = local_shards(tensors), np.empty((len(tensors), FIELDS))
                 rest = native.rows(array).write_many(0, tensors)
                 self._array[slots] = array

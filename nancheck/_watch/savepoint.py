@@ -8,12 +8,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from nancheck import _torch
-from nancheck._ops.pieces import is_plain
+from nancheck._ops.pieces import is_plain, local_part
 from nancheck._watch.trees import Copier, tensors_in
-
-
-def _local(tensor: Tensor) -> Tensor:
-    return _torch.local_shard(tensor) if _torch.is_dtensor(tensor) else tensor
 
 
 class _Saved:
@@ -24,7 +20,7 @@ class _Saved:
 
     def restore(self) -> Tensor:
         """In place where possible: CUDA graphs and FSDP hold on to the memory."""
-        target, copy = _local(self.tensor), self.copy
+        target, copy = local_part(self.tensor), self.copy
         with torch.inference_mode(target.is_inference()), torch.no_grad():
             if target.layout != torch.strided:
                 return copy.to(target.device, copy=True)
@@ -65,7 +61,7 @@ class Savepoint:
 
     def _save(self, tensor: Tensor, values: Tensor) -> _Saved:
         if id(tensor) not in self._saved:
-            source, spare = _local(values).detach(), self._spare.pop(id(tensor), None)
+            source, spare = local_part(values).detach(), self._spare.pop(id(tensor), None)
             fits = spare is not None and _alike(spare.copy, source)
             device = "cpu" if self._on_host else source.device
             copy = spare.copy.copy_(source) if spare and fits else source.to(device, copy=True)
@@ -80,5 +76,5 @@ def _alike(a: Tensor, b: Tensor) -> bool:
 def size_of(tensors: Iterable[Tensor], optimizers: Iterable[Optimizer]) -> int:
     """In bytes, on this rank. A sparse tensor counts as if it were dense."""
     state: list[Any] = [list(optimizer.state.values()) for optimizer in optimizers]
-    distinct = {id(tensor): _local(tensor) for tensor in (*tensors, *tensors_in(state))}
+    distinct = {id(tensor): local_part(tensor) for tensor in (*tensors, *tensors_in(state))}
     return sum(tensor.numel() * tensor.element_size() for tensor in distinct.values())

@@ -140,7 +140,7 @@ def _gradient_harm(update: "Update", reading: Reading, recording: Recording) -> 
 
 def _ballot(reading: Reading, scene: Scene) -> Ballot:
     squares, observation = 0.0, reading.observation
-    if scene.team is not None and any(map(_torch.is_dtensor, observation.parameters)):
+    if scene.team is not None and _torch.any_dtensor(observation.parameters):
         reading.is_sharded = True
         shares = _shards.shares(gradients_of(observation.parameters), scene.team.size)
         squares = float((observation.gradients[:, NORM] / observation.divisor) ** 2 @ shares)
