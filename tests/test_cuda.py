@@ -23,7 +23,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import nancheck
 from nancheck import _C, _faults
 from nancheck._ops import binary, cuda, gradients, plain
-from nancheck._ops.record import EMPTY, MAX, NORM
+from nancheck._ops.record import EMPTY, MAX, NORM, ZEROS
 from nancheck._ops.table import Table
 from nancheck._watch.records import FAINT, RecordLog
 
@@ -355,7 +355,8 @@ def test_a_sweep_counts_exactly_the_values_that_are_not_faint(emulated):
     slot = log.table.write(values)
     with launching(emulated, 1):
         log._count_faint(slot, values)
-    assert log.table.read()[log.faint[slot], MAX] == values.numel() - 2 * 2 * (FAINT + 1)
+    assert log.table.read()[log.faint[slot], ZEROS] == 2 * 2 * (FAINT + 1)
+    assert values.max() == 65504
 
 
 def test_a_call_without_gradients_never_waits(emulated, waits):
@@ -512,3 +513,28 @@ def test_the_gpu_scripts_benchmarks_run_at_toy_sizes(tmp_path):
     result = json.loads((tmp_path / "gpu-results.json").read_text())["results"]["benchmarks"]
     kinds = Counter(re.match(r"\w+", line)[0] for line in result["targets"])
     assert kinds == {"scan": 15, "unscale": 2, "install": 1}
+
+
+def test_a_product_is_recorded_and_not_stored(emulated):
+    table, dense = Table(), spoiled(9001, dtype=torch.float16)[1:]
+    before, tensors = dense.clone(), [dense, dense, dense[::2]]  # the first opens the lane
+    for tensor in tensors:
+        table.write_product(tensor, 0.25)
+    assert table.read().tolist() == rows_of([tensor * 0.25 for tensor in tensors])
+    torch.testing.assert_close(dense, before, rtol=0, atol=0, equal_nan=True)
+
+
+def test_a_hook_follows_a_change_of_the_current_device(emulated, monkeypatch):
+    @contextmanager
+    def guard(index):
+        emulated.set("current_device", 0)
+        yield
+        emulated.set("current_device", 1)
+
+    table = Table()
+    table.write(torch.ones(3))
+    emulated.set("current_device", 1)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "device", guard)
+    table.write(torch.full((3,), 2.0))
+    assert table.read()[:, MAX].tolist() == [1, 2]

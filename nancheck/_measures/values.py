@@ -88,7 +88,8 @@ def lost_shares(records: Records, slots: Indices, floors: Floats, faint: dict[in
     strong = np.where(rows[:, ABSMAX] <= FAINT * floors, 0.0, np.nan)
     for index, slot in enumerate(slots.tolist() if faint else ()):
         if slot in faint:
-            strong[index] = min(records[faint[slot], MAX], alive[index])
+            product = records[faint[slot]]
+            strong[index] = product[NUMEL] - product[NONFINITE] - product[ZEROS]
     lost = np.minimum(zeros, (alive - strong) / (2 * FAINT * (strong / alive) ** 2))
     lost[(alive > 0) & ((zeros == 0) | (rows[:, ABSMIN] > FAINT * floors))] = 0.0
     return np.asarray(lost / rows[:, NUMEL])

@@ -71,6 +71,7 @@ def _begin(original: Callable[..., None], args: Any, kwargs: Any) -> _Pass | Non
         return None
     if thread.runner is None:  # otherwise a replay of the call repeats it
         recording.tape.append(recording.new_entry(Kind.BACKWARD, original, locate(), args, kwargs))
+    recording.log.unused_outputs = recording.unused_outputs()
     losses, recording.scaled_losses = recording.scaled_losses, None
     if losses is None:
         losses = [recording.suspect(root) for root in roots if is_scalar(root)]
@@ -85,6 +86,7 @@ def _recording_of_another_thread(roots: list[Tensor]) -> Recording | None:
 @contained("ending a backward pass")
 def _end(begun: _Pass, keeps_graph: bool) -> None:
     recording = begun.recording
+    recording.log.unused_outputs = ()
     reached = recording.log.gradients_seen > begun.gradients_before or thread.runner is not None
     if not reached or not recording.snapshots:
         return  # some other model's loss, or the optimizer stepped during backward

@@ -214,6 +214,7 @@ def _end(begun: _Begun, output: Any) -> None:
     if call.hooks or call.got_gradient:
         recording.note_call(call)
         call.output_slots = [slot for _, slot in outputs]
+        call.output_values = [tape.value_of(tensor) for tensor, _ in outputs]
         if recording.outside:
             scalars = [(t, slot) for t, slot in outputs if is_scalar(t) and t.requires_grad]
             recording.suspects += [

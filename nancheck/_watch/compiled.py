@@ -68,7 +68,7 @@ def _record_forward(
 def _record_gradient(probe: Probe, module: nn.Module, gradient: Tensor) -> None:
     recording = probe.watches[-1].recording
     if recording is not None and (visits := recording.log.graph_visits.get(module)):
-        recording.log.add_gradient_of(visits.pop(), gradient)
+        recording.log.add_gradient([visits.pop()], gradient)
 
 
 def _trace_check(tensor: Tensor, name: str) -> None:

@@ -129,6 +129,15 @@ class Recording:
         if not keeps_graph:
             self.stage = Stage.GRADIENTS
 
+    def unused_outputs(self) -> set[int]:
+        """The slots of those that no code outside has taken, such as the logits beside a model's
+        own loss. Their gradient is large, and comes from inside, so only a sweep records it."""
+        if not self.sees_all_code() or self.tape.has_gaps or (call := self.calls[-1]).deep:
+            return set()
+        pairs = zip(call.output_slots, call.output_values, strict=False)
+        used = {slot for slot, value in pairs if value is None or value.last_use is not None}
+        return set(call.output_slots) - used if used else set()
+
     def note_returning_gradient(self, output: Value, gradient: Tensor) -> None:
         entry = self.new_entry(Kind.BACKWARD, torch.autograd.backward, Site(), (gradient,), {})
         given: Any = entry.arguments[0][0]

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor, nn
 
 from nancheck import _faults, _torch
-from nancheck._ops import plain
 from nancheck._ops.pieces import is_plain
 from nancheck._ops.record import ABSMIN, ZEROS
 from nancheck._ops.table import Table
@@ -51,29 +50,25 @@ class Clamp(NamedTuple):
     lineno: int | None
 
 
+_Scanned = dict[int, tuple[weakref.ref[Tensor], int, int]]  # by id: a tensor, its version, its slot
+
+
 class _GradientHook:
     """Holds nothing alive but itself: users keep graphs around long after the step."""
 
-    __slots__ = ("__weakref__", "_log", "_output", "_visit")
+    __slots__ = ("__weakref__", "_log", "_output", "_slot")
 
-    def __init__(self, log: "RecordLog", visit: int, output: int) -> None:
-        self._log, self._visit, self._output = weakref.ref(log), visit, output
+    def __init__(self, log: "RecordLog", slot: int, output: int) -> None:
+        self._log, self._slot, self._output = weakref.ref(log), slot, output
 
     @_torch.never_compiled
     def __call__(self, gradients: tuple[Tensor | None, ...]) -> None:
         log, gradient = self._log(), gradients[self._output]
         if log is not None and log.open and gradient is not None:
             try:
-                log.add_gradient(self._visit, gradient)
+                log.add_gradient_at(self._slot, gradient)
             except Exception as error:
                 _faults.contain(error, "recording a gradient")
-
-
-def _count_strong(part: Tensor) -> Tensor:
-    """Exactly the faint values round to zero in this product, and a norm of order 0 counts the
-    rest. On a GPU that moves 6 bytes for each value; to compare and sum moves about 24."""
-    count: Tensor = torch.linalg.vector_norm(part * (0.5 / FAINT), 0, dtype=torch.float32)
-    return count
 
 
 class RecordLog:
@@ -83,67 +78,90 @@ class RecordLog:
         self.outputs: list[Measured] = []
         self.inputs: list[Measured] = []  # only on sweeps
         self.gradients: list[Measured] = []
-        self.faint: dict[int, int] = {}  # by slot: the slot of the count of values that are not
+        self.faint: dict[int, int] = {}  # by slot: that of a record where faint values are zeros
         self.clamps: list[Clamp] = []
         self.deep = False
         self.open = True
         self.gradients_seen = 0
         self.graph_visits: dict[nn.Module, list[Visit]] = {}  # those still to get a gradient
-        self._hooked: dict[int, Visit] = {}
-        self._scanned: dict[int, tuple[weakref.ref[Tensor], int, int]] = {}
+        # By an output's slot. A container returns what its last child did, and they share a hook.
+        self._hooked: dict[int, tuple[weakref.ref[_GradientHook], list[Visit]]] = {}
+        self._scanned: _Scanned = {}
+        self.constants: _Scanned = {}  # of the running call
+        self.unused_outputs: Container[int | None] = ()  # slots, during a backward pass
 
-    def add(self, role: Role, subject: Visit | str, tensor: Tensor) -> int | None:
-        """Return the slot. One module's output is the next one's input, and is read only once."""
+    def add(self, role: Role, visit: Visit, tensor: Tensor, *, eager: bool = False) -> int | None:
+        """Return the slot. Compiled code reuses tensors with no new version, and is not `eager`."""
         dtype = tensor.dtype
         if not (dtype.is_floating_point or dtype.is_complex):
             return None
-        version = _torch.version(tensor)
-        known = self._scanned.get(id(tensor))
-        if known is not None and known[0]() is tensor and known[1] == version:
-            slot = known[2]
-        else:
-            slot = self.table.write(tensor)
-            if version is not None and tensor.grad_fn is not None:
-                self._scanned[id(tensor)] = weakref.ref(tensor), version, slot
-        self.labels.append((role, subject, slot))
-        if role is Role.OUTPUT and isinstance(subject, Visit):
-            self.outputs.append((id(subject.module), dtype, slot))
+        slot = self._write_once(role, tensor) if eager else self.table.write(tensor)
+        self.labels.append((role, visit, slot))
+        if role is Role.OUTPUT:
+            self.outputs.append((id(visit.module), dtype, slot))
         return slot
 
+    def _write_once(self, role: Role, tensor: Tensor) -> int:
+        """One module's output is the next one's input, and every block may take the same mask.
+
+        Outside autograd, kernels often write with no new version. There a tensor is taken for
+        unchanged only within one call, and while no module has returned it.
+        """
+        version, is_tracked = _torch.version(tensor), tensor.grad_fn is not None
+        scanned = self._scanned if is_tracked else self.constants
+        if version is None or not (is_tracked or (role is Role.INPUT and type(tensor) is Tensor)):
+            scanned.pop(id(tensor), None)
+            return self.table.write(tensor)
+        known = scanned.get(id(tensor))
+        if known is None or known[0]() is not tensor or known[1] != version:
+            known = scanned[id(tensor)] = weakref.ref(tensor), version, self.table.write(tensor)
+        return known[2]
+
     def add_inputs(self, visit: Visit, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        for tensor in tensors_in((args, kwargs) if kwargs else args):
-            slot = self.add(Role.INPUT, visit, tensor)
+        for tensor in tensors_in((*args, *kwargs.values())):
+            slot = self.add(Role.INPUT, visit, tensor, eager=True)
             if visit.call.deep and slot is not None:
                 self.inputs.append((id(visit.module), tensor.dtype, slot))
 
     def add_output(self, visit: Visit, tensor: Tensor, *, outermost: bool = False) -> int | None:
         """Record a module's output now, and its gradient when that arrives."""
-        node = tensor.grad_fn
+        slot, node = self.add(Role.OUTPUT, visit, tensor, eager=True), tensor.grad_fn
+        if slot is None:
+            return None
         if node is not None:
-            hook = _GradientHook(self, id(visit), tensor.output_nr)
-            self._hooked[id(visit)] = visit
-            node.register_prehook(hook)
+            if slot not in self._hooked:
+                hook = _GradientHook(self, slot, tensor.output_nr)
+                self._hooked[slot] = weakref.ref(hook), []
+                node.register_prehook(hook)
+            reference, visits = self._hooked[slot]
+            visits.append(visit)
             if outermost:
-                visit.call.hooks.append(weakref.ref(hook))
-        slot = self.add(Role.OUTPUT, visit, tensor)
-        if visit.call.deep and slot is not None:
+                visit.call.hooks.append(reference)
+        if visit.call.deep:
             self.deep = True
             self._count_faint(slot, tensor)
         return slot
 
-    def add_gradient(self, index: int, gradient: Tensor) -> None:
-        visit = self._hooked.get(index)
-        if visit is not None:
-            self.add_gradient_of(visit, gradient)
+    def add_gradient_at(self, output_slot: int, gradient: Tensor) -> None:
+        if hooked := self._hooked.get(output_slot):
+            self.add_gradient(hooked[1], gradient, output_slot)
 
-    def add_gradient_of(self, visit: Visit, gradient: Tensor) -> None:
-        visit.call.got_gradient = True
-        self.gradients_seen += 1
-        if len(self.labels) < MAX_LABELS:
-            slot = self.table.write(gradient)
+    def add_gradient(
+        self, visits: list[Visit], gradient: Tensor, output_slot: int | None = None
+    ) -> None:
+        slot = None
+        for visit in visits:
+            call = visit.call
+            call.got_gradient = True
+            self.gradients_seen += 1
+            unused = visit.module is call.function and output_slot in self.unused_outputs
+            if unused or len(self.labels) >= MAX_LABELS:
+                continue
+            if slot is None:
+                slot = self.table.write(gradient)
             self.labels.append((Role.GRADIENT, visit, slot))
             self.gradients.append((id(visit.module), gradient.dtype, slot))
-            if visit.call.deep:
+            if call.deep:
                 self._count_faint(slot, gradient)
 
     def _count_faint(self, slot: int, tensor: Tensor) -> None:
@@ -154,17 +172,13 @@ class RecordLog:
             record = self.table.read()[slot]
             if not record[ZEROS] or record[ABSMIN] > _FAINT_HALF:
                 return
-        with _torch.without_torch_function():
-            if counts := list(map(_count_strong, plain.slices(tensor.detach()))):
-                wide = plain.record_dtype(tensor.device)
-                total = counts[0] if len(counts) == 1 else torch.stack(counts).sum(dtype=wide)
-                self.faint[slot] = self.table.write(total)
+        self.faint[slot] = self.table.write_product(tensor, 0.5 / FAINT)  # just they round to zero
 
     def keep_only(self, calls: Container[object]) -> None:
         self.labels = [x for x in self.labels if isinstance(x[1], Visit) and x[1].call in calls]
-        self._hooked = {key: visit for key, visit in self._hooked.items() if visit.call in calls}
-        for visits in self.graph_visits.values():
+        for visits in (*self.graph_visits.values(), *(v for _, v in self._hooked.values())):
             visits[:] = [visit for visit in visits if visit.call in calls]
+        self._hooked = {slot: hooked for slot, hooked in self._hooked.items() if hooked[1]}
         self._scanned.clear()
 
     def clear(self) -> None:
@@ -172,4 +186,5 @@ class RecordLog:
         self.labels.clear()
         self._hooked.clear()
         self.graph_visits.clear()
+        self.constants.clear()
         self._scanned.clear()

@@ -207,7 +207,7 @@ def _release(entry: Entry) -> None:
     """Entries and values refer to each other; copies must not wait for the garbage collector."""
     entry.arguments, entry.results, entry.random = ((), {}), {}, None
     if isinstance(entry, Call):
-        entry.attributes = {}
+        entry.attributes, entry.output_values = {}, []
 
 
 class Call(Entry):
@@ -220,6 +220,7 @@ class Call(Entry):
         "hooks",
         "links_inside",
         "output_slots",
+        "output_values",
         "training",
     )
 
@@ -232,6 +233,7 @@ class Call(Entry):
         self.got_gradient = False
         self.training = True
         self.output_slots: list[int] = []
+        self.output_values: list[Value | None] = []
 
     def awaits_backward(self) -> bool:
         return not self.got_gradient and any(hook() is not None for hook in self.hooks)

@@ -34,6 +34,7 @@ _SHARED = (
 
 # Written in C, hold no tensors worth finding, and change when they are used.
 _DUPLICATED = (deque, set, random.Random, np.random.Generator, np.random.RandomState)
+_PLAIN_ATOMS = frozenset([type(None), bool, int, float, str, torch.dtype, torch.device])
 
 
 class _Shape(enum.Enum):
@@ -163,9 +164,13 @@ def spell(path: tuple[Any, ...]) -> str:
 def tensors_in(tree: Any, *, objects: bool = False) -> list[Tensor]:
     if isinstance(tree, Tensor):
         return [tree]
-    if type(tree) is tuple and all(item is None or isinstance(item, Tensor) for item in tree):
-        return [item for item in tree if item is not None]
-    return [leaf for _, leaf in leaves(tree, objects=objects) if isinstance(leaf, Tensor)]
+    found = []
+    for item in tree if type(tree) is tuple else (tree,):  # most are flat, and need no walk
+        if isinstance(item, Tensor):
+            found.append(item)
+        elif type(item) not in _PLAIN_ATOMS:
+            found += [leaf for _, leaf in leaves(item, objects=objects) if isinstance(leaf, Tensor)]
+    return found
 
 
 class _Untouchable(Iterator[Any]):
@@ -192,6 +197,8 @@ class Copier:
         self._objects_left = objects
 
     def copy(self, value: Any, depth: int = 0, in_object: bool = False) -> Any:
+        if type(value) in _PLAIN_ATOMS:
+            return value
         if id(value) in self._done:
             return self._done[id(value)]
         if isinstance(value, self._leaf_type):
