@@ -1,38 +1,17 @@
-"""The CUDA path against its targets. check_gpu.py runs this.
-
-With NANCHECK_SMOKE=1 it runs on the CPU at toy sizes, which tests only the benchmarks themselves.
-"""
-
-import copy
-import os
+"""The CUDA kernels against their targets."""
 
 import pytest
 import torch
+from gpu import DEVICE, SMOKE, finished, llama, needs_gpu
 
 import nancheck
 from nancheck._ops import cuda
 from nancheck._ops.record import ABSMAX
 from nancheck._ops.table import Table
 
-SMOKE = bool(os.environ.get("NANCHECK_SMOKE"))
-DEVICE = torch.device("cpu" if SMOKE else "cuda:0")
 MIB = 2**8 if SMOKE else 2**20
 
-pytestmark = pytest.mark.skipif(not (SMOKE or torch.cuda.is_available()), reason="no GPU")
-
-
-@pytest.fixture(autouse=True)
-def kernels_in_use():
-    assert SMOKE or cuda.serves(DEVICE), cuda.describe()
-
-
-def finished(function, repeats=1):
-    def run():
-        for _ in range(repeats):
-            function()
-        torch.get_device_module(DEVICE).synchronize()
-
-    return run
+pytestmark = needs_gpu
 
 
 def replayed(function):
@@ -90,30 +69,11 @@ def test_a_hook_on_the_host(race):
     race.ratio("100 hooks", "100 sums")
 
 
-@pytest.fixture(scope="module")
-def model():
-    from transformers import LlamaConfig, LlamaForCausalLM
-
-    width = 8 if SMOKE else 2048
-    config = LlamaConfig(
-        vocab_size=16 * width,
-        hidden_size=width,
-        intermediate_size=4 * width,
-        num_hidden_layers=2 if SMOKE else 13,
-        num_attention_heads=max(1, width // 128),
-        use_cache=False,
-    )
-    torch.manual_seed(0)
-    with DEVICE:
-        built = LlamaForCausalLM(config)
-    assert SMOKE or 1e9 <= built.num_parameters() < 1.1e9
-    return built
-
-
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
-def test_unscale(race, model, dtype):
+def test_unscale(race, dtype):
     """Each call undoes the one before, so the values stay in range."""
-    grads = [torch.randn_like(parameter, dtype=dtype) for parameter in model.parameters()]
+    parameters = llama("1B", torch.device("meta")).parameters()
+    grads = [torch.randn_like(parameter, dtype=dtype, device=DEVICE) for parameter in parameters]
     found_inf, factor = torch.zeros((), device=DEVICE), torch.full((), 0.5, device=DEVICE)
     before = grads[0].clone()
     sides = {
@@ -127,40 +87,3 @@ def test_unscale(race, model, dtype):
     assert torch.equal(grads[0], before)
     race.run({name: finished(side, 10) for name, side in sides.items()}, rounds=21)
     race.ratio("nancheck", "torch", at_most=1)
-
-
-def test_install(race, model):
-    """Float16 autocast with torch's scaler and fused AdamW, on 4 x 2048 tokens.
-
-    The sides share parameters and optimizer state. Each runs three steps between waits, so that
-    the monitor's own wait costs what it would in a run. No timed step of the watched side is a
-    sweep, so the target adds a hundredth of what one costs.
-    """
-    tokens = torch.randint(model.config.vocab_size, (4, 8 if SMOKE else 2048), device=DEVICE)
-    shared, state, sides, twins = {id(p): p for p in model.parameters()}, {}, {}, {}
-    for name in ("unwatched", "control", "watched", "swept"):
-        twin, scaler = copy.deepcopy(model, dict(shared)), torch.amp.GradScaler(DEVICE.type, 256.0)
-        optimizer = torch.optim.AdamW(twin.parameters(), lr=0.0, fused=True)
-        optimizer.state = state.setdefault("shared", optimizer.state)
-
-        def step(twin=twin, optimizer=optimizer, scaler=scaler):
-            with torch.autocast(DEVICE.type, torch.float16):
-                loss = twin(tokens, labels=tokens).loss
-            scaler.scale(loss).backward()
-            scaler.step(optimizer)
-            scaler.update()
-            optimizer.zero_grad()
-
-        sides[name], twins[name] = finished(step, 3), (twin, optimizer)
-    with (
-        nancheck.install(*twins["watched"], directory=None) as watching,
-        nancheck.install(*twins["swept"], every=1, directory=None) as sweeping,
-    ):
-        race.run(sides, rounds=3 if SMOKE else 15)
-    assert not watching.incidents + sweeping.incidents
-    assert scaler.get_scale() == 256
-    race.microseconds("unwatched")
-    for name in ("control", "watched", "swept"):
-        race.ratio(name, "unwatched")
-    pairs = zip(race.ratios("watched", "unwatched"), race.ratios("swept", "unwatched"), strict=True)
-    race.report("99 steps and a sweep", [0.99 * a + 0.01 * b for a, b in pairs], at_most=1.01)

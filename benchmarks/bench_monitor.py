@@ -7,30 +7,23 @@ import math
 
 import pytest
 import torch
-from transformers.debug_utils import DebugUnderflowOverflow
-from workloads import Stopwatch, Twins, language_model, resnet50, tiny_layers
+from workloads import (
+    EVERY,
+    Stopwatch,
+    Twins,
+    check_answers,
+    close,
+    language_model,
+    peers,
+    resnet50,
+    tiny_layers,
+    with_sweeps,
+)
 
 import nancheck
 from nancheck._ops.table import read_records
 
-EVERY = 100
 models = pytest.mark.parametrize("workload", [language_model, resnet50])
-
-
-def check_answers(sides):
-    losses = [step() for step in sides.values()]
-    assert losses == pytest.approx([losses[0]] * len(losses), rel=1e-3)
-
-
-def close(monitors):
-    for monitor in monitors:
-        monitor.close()
-        assert not monitor.incidents
-        assert not [warning for warning in monitor.warnings if "nancheck failed" in warning]
-
-
-def with_sweeps(ordinary, sweeps):
-    return [((EVERY - 1) * a + b) / EVERY for a, b in zip(ordinary, sweeps, strict=True)]
 
 
 @models
@@ -60,28 +53,6 @@ def test_steps(race, workload, mode):
     race.seconds["inside, every=1"] = inside["every=1"][1:]
     race.ratio("inside, watched", "unwatched", at_most=0.01)
     race.ratio("inside, every=1", "unwatched", at_most=0.05)
-
-
-def isfinite_hooks(model):
-    def hook(module, args, output):
-        if isinstance(output, torch.Tensor) and not output.isfinite().all():
-            raise ValueError(module)
-
-    for module in model.modules():
-        module.register_forward_hook(hook)
-
-
-def peers(twins):
-    sides = {"unwatched": twins.step_of(*twins.make())}
-    sides["detect_anomaly"] = twins.step_of(*twins.make(), torch.autograd.detect_anomaly)
-    for name, attach in (
-        ("DebugUnderflowOverflow", DebugUnderflowOverflow),
-        ("hooks", isfinite_hooks),
-    ):
-        model, optimizer = twins.make()
-        attach(model)
-        sides[name] = twins.step_of(model, optimizer)
-    return sides
 
 
 @pytest.mark.filterwarnings("ignore:Anomaly Detection")

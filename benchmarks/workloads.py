@@ -1,5 +1,5 @@
-"""The models whose steps are timed, in float32: most CPUs emulate 16-bit matrix products, whose
-slowness would flatter us."""
+"""The steps that are timed. The CPU's models are float32: most CPUs emulate 16-bit matrix products,
+whose slowness would flatter us."""
 
 import copy
 import time
@@ -9,12 +9,16 @@ from typing import Any, NamedTuple
 from unittest import mock
 
 import gpt2
+import pytest
 import torch
 from torch import Tensor, nn
 from transformers import ResNetConfig, ResNetForImageClassification
+from transformers.debug_utils import DebugUnderflowOverflow
 
 from nancheck import _torch
 from nancheck._watch import backward, calls, compiled, noting, probes, records, updates
+
+EVERY = 100
 
 
 class Workload(NamedTuple):
@@ -63,6 +67,60 @@ class Twins:
             return loss.item()
 
         return step
+
+    def unread_step_of(
+        self, model: Any, optimizer: Any, scaler: Any, micro_batches: int
+    ) -> Callable[[], Tensor]:
+        scaler = scaler or torch.amp.GradScaler(enabled=False)
+
+        def step() -> Tensor:
+            for _ in range(micro_batches):
+                loss = self._workload.loss_of(model)
+                scaler.scale(loss).backward()
+            scaler.step(optimizer)
+            scaler.update()
+            optimizer.zero_grad()
+            return loss.detach()
+
+        return step
+
+
+def check_answers(sides):
+    losses = [float(step()) for step in sides.values()]
+    assert losses == pytest.approx([losses[0]] * len(losses), rel=1e-3)
+
+
+def close(monitors):
+    for monitor in monitors:
+        monitor.close()
+        assert not monitor.incidents
+        assert not [warning for warning in monitor.warnings if "nancheck failed" in warning]
+
+
+def with_sweeps(ordinary, sweeps):
+    return [((EVERY - 1) * a + b) / EVERY for a, b in zip(ordinary, sweeps, strict=True)]
+
+
+def isfinite_hooks(model):
+    def hook(module, args, output):
+        if isinstance(output, torch.Tensor) and not output.isfinite().all():
+            raise ValueError(module)
+
+    for module in model.modules():
+        module.register_forward_hook(hook)
+
+
+def peers(twins):
+    sides = {"unwatched": twins.step_of(*twins.make())}
+    sides["detect_anomaly"] = twins.step_of(*twins.make(), torch.autograd.detect_anomaly)
+    for name, attach in (
+        ("DebugUnderflowOverflow", DebugUnderflowOverflow),
+        ("hooks", isfinite_hooks),
+    ):
+        model, optimizer = twins.make()
+        attach(model)
+        sides[name] = twins.step_of(model, optimizer)
+    return sides
 
 
 # Where a healthy step enters nancheck, but for the passage through probes that record nothing.
