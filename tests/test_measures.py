@@ -243,6 +243,16 @@ def test_a_replaced_module_is_measured_under_its_name():
         assert monitor.metrics()[f"absmax/{factor % 2}"] == factor
 
 
+def test_a_renamed_module_is_measured_under_its_new_name():
+    model = nn.Sequential(nn.Linear(4, 1))
+    optimizer, monitor = sgd(model), watch(model, every=1)
+    step(model, optimizer)
+    model.head = model.pop(0)
+    step(model, optimizer)
+    assert "head" in names(monitor)
+    assert names(monitor, "grad_2.0_norm") == {"head.weight", "head.bias"}
+
+
 def test_before_the_first_step_and_after_close():
     model = Net()
     monitor, alive = watch(model), weakref.ref(model)

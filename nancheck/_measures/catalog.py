@@ -2,10 +2,11 @@
 
 from collections.abc import Callable, Sequence
 from functools import cache
+from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from nancheck import _torch
 from nancheck._measures.values import Floats, Indices, floor_of, limit_of
@@ -25,9 +26,6 @@ class Columns:
         self.included: list[bool] = []
         self._measures = measures
         self._numbers: dict[str, int] = {}
-
-    def __len__(self) -> int:
-        return len(self.names)
 
     def of(self, name: str) -> int:
         if name not in self._numbers:
@@ -54,12 +52,12 @@ class ModuleLayout:
 class ParameterLayout:
     """Which gradients are those of the model's parameters; an optimizer may hold others too."""
 
-    def __init__(self, columns: list[int | None], sharded: bool) -> None:
+    def __init__(self, columns: list[int | None], sharded: bool, group: int) -> None:
         rows = [row for row, column in enumerate(columns) if column is not None]
         self.rows: Indices | None = None if len(rows) == len(columns) else np.array(rows, np.intp)
         self.columns: Indices = np.array([columns[row] for row in rows], np.intp)
         self.sharded = sharded
-        self.group = 0  # equal for all the layouts of one optimizer
+        self.group = group  # equal for all the layouts of one optimizer
 
 
 class Catalog:
@@ -67,52 +65,61 @@ class Catalog:
         self.measures = cache(measures)
         self.modules, self.parameters = Columns(self.measures), Columns(self.measures)
         self.classes: dict[int, str] = {}
-        self._module_ids: dict[int, int | None] = {}  # None: another model's
-        self._parameter_ids: dict[int, int | None] = {}
+        self._outline: list[object] = []
+        self._module_ids: dict[int, int | None] = {}  # None: excluded
+        self._parameter_ids: dict[int, int] = {}
         self._group_of: dict[int, int] = {}
         self._groups = 0
-        self.module_layouts: dict[tuple[Measured, ...], ModuleLayout] = {}
+        self._module_layouts: dict[tuple[Measured, ...], ModuleLayout] = {}
         self._parameter_layouts: dict[tuple[int, ...], ParameterLayout] = {}
 
-    def forget_ids(self) -> None:
+    def begin_sweep(self, watch: Watch) -> None:
+        self._follow(watch.model)
+        for layout in self._module_layouts.values():
+            layout.gates = None
+
+    def _follow(self, model: nn.Module | None) -> None:
         """A module or parameter may have been replaced, and another given its id."""
-        self._module_ids, self._parameter_ids = {}, {}
-        self.module_layouts.clear()
+        if model is None or (outline := _outline_of(model)) == self._outline:
+            return
+        self._outline, self._module_ids = outline, {}
+        for name, module in model.named_modules():
+            column = self.modules.of(clean_name(name))
+            self.classes[column] = type(module).__name__
+            self._module_ids[id(module)] = column if self.modules.included[column] else None
+        self._parameter_ids = {
+            id(parameter): self.parameters.of(clean_name(name))
+            for name, parameter in model.named_parameters()
+        }
+        self._module_layouts.clear()
         self._parameter_layouts.clear()
 
-    def column_of(self, watch: Watch, module: int) -> int | None:
-        """None for a module that is excluded, or another model's."""
-        if module not in self._module_ids:
-            for name, found in watch.named_modules():
-                column = self.modules.of(name)
-                self.classes[column] = type(found).__name__
-                self._module_ids[id(found)] = column if self.modules.included[column] else None
-        return self._module_ids.setdefault(module, None)
+    def column_of(self, module: int) -> int | None:
+        """By its id. None for a module that is excluded, or another model's."""
+        return self._module_ids.get(module)
 
     def module_layout(self, watch: Watch, measured: Sequence[Measured]) -> ModuleLayout:
         key = tuple(measured)
-        layout = self.module_layouts.get(key)
+        layout = self._module_layouts.get(key)
         if layout is None:
-            if len(self.module_layouts) >= _MAX_LAYOUTS:
-                self.module_layouts.clear()
-            found = ((self.column_of(watch, module), dtype, slot) for module, dtype, slot in key)
+            if any(module not in self._module_ids for module, _, _ in key):
+                self._follow(watch.model)
+            found = ((self.column_of(module), dtype, slot) for module, dtype, slot in key)
             ours = [(column, dtype, slot) for column, dtype, slot in found if column is not None]
-            layout = self.module_layouts[key] = ModuleLayout(ours)
+            layout = ModuleLayout(ours)
+            _remember(self._module_layouts, key, layout)
         return layout
 
     def parameter_layout(self, watch: Watch, parameters: list[Tensor]) -> ParameterLayout:
         key = tuple(map(id, parameters))
         layout = self._parameter_layouts.get(key)
         if layout is None:
-            if len(self._parameter_layouts) >= _MAX_LAYOUTS:
-                self._parameter_layouts.clear()
-            if not self._parameter_ids.keys() >= set(key) and watch.model is not None:
-                for name, parameter in watch.model.named_parameters():
-                    self._parameter_ids[id(parameter)] = self.parameters.of(clean_name(name))
-            columns = [self._parameter_ids.setdefault(number, None) for number in key]
-            layout = ParameterLayout(columns, any(map(_is_shard, parameters)))
-            layout.group = self._group_for(layout.columns.tolist())
-            self._parameter_layouts[key] = layout
+            if not self._parameter_ids.keys() >= set(key):
+                self._follow(watch.model)
+            columns = list(map(self._parameter_ids.get, key))
+            group = self._group_for([column for column in columns if column is not None])
+            layout = ParameterLayout(columns, any(map(_is_shard, parameters)), group)
+            _remember(self._parameter_layouts, key, layout)
         return layout
 
     def _group_for(self, columns: list[int]) -> int:
@@ -121,6 +128,22 @@ class Catalog:
             group = self._groups = self._groups + bool(columns)
         self._group_of.update(dict.fromkeys(columns, group))
         return group
+
+
+def _remember(layouts: dict[Any, Any], key: object, layout: object) -> None:
+    if len(layouts) >= _MAX_LAYOUTS:
+        layouts.clear()
+    layouts[key] = layout
+
+
+def _outline_of(model: nn.Module) -> list[object]:
+    """All that columns and layouts depend on. Comparing it is cheaper than making them again."""
+    outline: list[object] = []
+    for name, module in model.named_modules():
+        outline += name, id(module), type(module).__name__
+        for key, parameter in _torch.own_parameters(module).items():
+            outline += key, id(parameter), type(parameter)
+    return outline
 
 
 def _is_shard(parameter: Tensor) -> bool:

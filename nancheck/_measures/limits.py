@@ -46,7 +46,6 @@ class Limits:
         layout.gates = list(zip(layout.slots[half].tolist(), gates[half].tolist(), strict=True))
 
     def check(self, layout: ModuleLayout, rows: Records, *, sweep: bool) -> None:
-        """After `Ranges.catch_up`."""
         peaks = self._ranges.take_peaks()
         for column, peak in sorted(peaks.items(), key=lambda item: not self._name(item[0])):
             if column in self._explained:
@@ -62,12 +61,12 @@ class Limits:
         if peaks and layout.has_half:
             self._set_gates(layout, rows)
 
-    def explain(self, column: int | None, peaks: dict[int, float]) -> list[int]:
+    def explain(self, column: int, peaks: dict[int, float]) -> list[int]:
         """Keep quiet about a module and those that are high with it. Return these."""
-        level = max(_HIGH, peaks.get(-1 if column is None else column, HALF_LIMIT) / 8)
+        level = max(_HIGH, peaks.get(column, HALF_LIMIT) / 8)
         high = [other for other, peak in peaks.items() if peak >= level and other != column]
         others = [other for other in high if other not in self._explained and self._name(other)]
-        causes = high if column is None else [column, *high]
+        causes = [column, *high]
         names = {self._name(cause) for cause in causes} - {""}
         around = {name[:end] for name in names for end, char in enumerate(name) if char == "."}
         inside = tuple(f"{name}." for name in names)

@@ -72,10 +72,3 @@ def loss_of(observation: Observation) -> float | None:
     for slot in observation.losses:
         total += math.nan if records.item(slot, NONFINITE) else records.item(slot, MAX)
     return total
-
-
-def combined(norms: list[float | None]) -> float | None:
-    known = [norm for norm in norms if norm is not None]
-    if not known or len(known) < len(norms):
-        return None
-    return math.nan if any(map(math.isnan, known)) else math.hypot(*known)

@@ -1,7 +1,7 @@
 """Each module's range, now and over time. Steps wait in a queue, and are worked off together."""
 
-from dataclasses import dataclass
-from itertools import groupby
+from itertools import groupby, repeat
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -23,8 +23,7 @@ _MAX_WAITING_ROWS = 2**14
 _NOTABLE = HALF_LIMIT / 256
 
 
-@dataclass(slots=True)
-class Range:
+class Range(NamedTuple):
     """Of the call, or the output, that came closest to its type's limit."""
 
     step: int
@@ -39,7 +38,7 @@ class Ranges:
         self.grid = Grid()
         self.lost: dict[int, float] = {}  # by column: of the outputs
         self.lost_gradients: dict[int, float] = {}
-        self._latest: dict[int, Range] = {}
+        self._latest: dict[int, tuple[Any, ...]] = {}  # a Range each is too slow for a sweep
         self._waiting: list[tuple[ModuleLayout, int, Records]] = []
         self._waiting_rows = 0
         self._peaks: dict[int, float] = {}
@@ -52,7 +51,12 @@ class Ranges:
 
     def latest(self) -> dict[int, Range]:
         self.catch_up()
-        return self._latest
+        return {column: Range(*found) for column, found in sorted(self._latest.items())}
+
+    def count_in_steps(self, step: int) -> None:
+        """Training begins. Earlier calls leave only their latest ranges, as its first step's."""
+        self._latest = {c: found._replace(step=step) for c, found in self.latest().items()}
+        self.grid = Grid()
 
     def take_peaks(self) -> dict[int, float]:
         """By column, in order of time: notable float16 magnitudes since the last call."""
@@ -79,11 +83,12 @@ class Ranges:
     def _note_latest(
         self, layout: ModuleLayout, step: int, rows: Records, largest: Floats, fills: Floats
     ) -> None:
+        """The tightest of a module's records comes last, and stays."""
         order = np.argsort(fills)[: np.count_nonzero(~np.isnan(fills))]
-        tightest = dict(zip(layout.columns[order].tolist(), order.tolist(), strict=True))
-        lows, highs, sizes = rows[:, MIN].tolist(), rows[:, MAX].tolist(), largest.tolist()
-        for column, i in tightest.items():
-            self._latest[column] = Range(step, layout.dtypes[i], lows[i], highs[i], sizes[i])
+        dtypes = map(layout.dtypes.__getitem__, order.tolist())
+        sizes = (values[order].tolist() for values in (rows[:, MIN], rows[:, MAX], largest))
+        ranges = zip(repeat(step), dtypes, *sizes)
+        self._latest.update(zip(layout.columns[order].tolist(), ranges, strict=True))
 
 
 def note_losses(

@@ -8,6 +8,7 @@ from operator import lt
 import numpy as np
 import numpy.typing as npt
 
+from nancheck._measures.history import Points
 from nancheck._measures.values import Floats, Indices
 
 
@@ -45,6 +46,9 @@ class Curve:
     def drop_from(self, step: int) -> None:
         first = bisect_left(self.steps, step)
         del self.steps[first:], self.values[first:]
+
+    def points(self) -> Points:
+        return Points(list(self.steps), list(self.values))
 
     def _thin(self) -> None:
         steps, values = np.array(self.steps), np.array(self.values)

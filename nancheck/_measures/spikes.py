@@ -199,10 +199,8 @@ class Spikes:
                 f"the first recorded output that is unusually large is that of "
                 f"{warner.module(jump[0])}, at {number(jump[1])}x its usual size"
             )
-        kind, advice = (
-            "spike",
-            "look at this step's batch; if spikes return, lower the learning rate",
-        )
+        kind = "spike"
+        advice = "look at this step's batch; if spikes return, lower the learning rate"
         if all(usual.crept for usual, _ in passed.values()):
             kind, advice = "slow rise", "if the run is diverging, lower the learning rate"
         warner.warn(f"{kind} in the {' and the '.join(passed)}", notes, advice)

@@ -24,13 +24,13 @@ Floats = npt.NDArray[np.float64]
 Indices = npt.NDArray[np.intp]
 
 HALF_LIMIT = torch.finfo(torch.float16).max
-SINGLE_LIMIT = torch.finfo(torch.float32).max
+_SINGLE_LIMIT = torch.finfo(torch.float32).max
 # What code writes where it means infinity: as a mask, or as the bound of a clamp.
 _STAND_INS = np.array(
     [*range(10_000, 60_001, 10_000), 65e3, 1e9]
-    + [limit / part for limit in (HALF_LIMIT, SINGLE_LIMIT) for part in (1, 2)]
+    + [limit / part for limit in (HALF_LIMIT, _SINGLE_LIMIT) for part in (1, 2)]
 )
-SMALLEST_STAND_IN = 0.99 * _STAND_INS[0]
+_SMALLEST_STAND_IN = 0.99 * _STAND_INS[0]
 
 
 @cache
@@ -44,19 +44,16 @@ def floor_of(dtype: torch.dtype) -> float:
     return torch.finfo(dtype).tiny * torch.finfo(dtype).eps
 
 
-def is_stand_in(values: Floats, tolerance: float) -> npt.NDArray[np.bool_]:
-    return np.asarray((np.abs(values[..., None] / _STAND_INS - 1) <= tolerance).any(-1))
-
-
 def finite_magnitudes(records: Records, limits: Floats) -> Floats:
     """The largest finite magnitude, but for a mask, which hides the other negative values."""
     largest = records[..., ABSMAX].copy()
     depth, top = -records[..., MIN], np.abs(records[..., MAX])
-    if not (depth >= SMALLEST_STAND_IN).any():
+    if not (depth >= _SMALLEST_STAND_IN).any():
         return largest
     # A score that is added to a mask moves it a little.
+    stands_in = (np.abs(depth[..., None] / _STAND_INS - 1) <= 0.005).any(-1)
     at_the_end = depth >= 0.99 * limits
-    masked = at_the_end | (is_stand_in(depth, 0.005) & (top < depth / 50))
+    masked = at_the_end | (stands_in & (top < depth / 50))
     largest[masked] = top[masked]
     largest[at_the_end & (records[..., MAX] <= -0.99 * limits)] = 0.0
     return largest
@@ -73,7 +70,7 @@ def magnitudes(records: Records, limits: Floats) -> Floats:
 def headroom(absmax: Floats, limits: Floats) -> Floats:
     """Loggers store float32, so it is at most that type's largest number."""
     with np.errstate(all="ignore"):
-        return np.minimum(limits / absmax, SINGLE_LIMIT)
+        return np.minimum(limits / absmax, _SINGLE_LIMIT)
 
 
 def lost_shares(records: Records, slots: Indices, floors: Floats, faint: dict[int, int]) -> Floats:

@@ -14,6 +14,10 @@ class Warner:
         self.unit, self.now = "step", 0
         self._warnings, self._catalog = warnings, catalog
 
+    def count_in_steps(self, step: int) -> None:
+        """Training begins. What was said of earlier calls belongs to its first step."""
+        self.unit, self.marks = "step", [Mark(step, mark.text) for mark in self.marks]
+
     def name(self, column: int) -> str:
         name = self._catalog.modules.names[column]
         return f"`{name}`" if name else "the model"
@@ -21,10 +25,10 @@ class Warner:
     def module(self, column: int) -> str:
         return f"{self.name(column)} ({self._catalog.classes[column]})"
 
-    def warn(self, headline: str, notes: Sequence[str], advice: str | None = None) -> None:
+    def warn(self, headline: str, notes: Sequence[str], advice: str) -> None:
         lines = [f"warning: {headline}, {self.unit} {self.now}"]
         lines += [f"   = note: {note}" for note in notes]
-        lines += [f"   = help: {advice}"] if advice else []
+        lines.append(f"   = help: {advice}")
         text = "\n".join(map(as_text, lines))
         self.marks.append(Mark(self.now, as_text(lines[0])))
         self._warnings.append(text)
