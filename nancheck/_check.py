@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from nancheck import _torch
+from nancheck._refusals import refusal
 from nancheck._watch import compiled as _compiled  # noqa: F401  (registers the operators)
 from nancheck._watch.checks import record_check
 
@@ -19,9 +20,9 @@ def check(tensor: Checked, name: str) -> Checked:
     by itself, and with no model watched this does nothing. It never waits for the device.
     """
     if not isinstance(tensor, Tensor):
-        raise TypeError(f"nancheck.check: `tensor` must be a tensor; got a {type(tensor).__name__}")
+        raise refusal("nancheck.check", "tensor", "a tensor", tensor)
     if not isinstance(name, str):
-        raise TypeError(f"nancheck.check: `name` must be a string; got a {type(name).__name__}")
+        raise refusal("nancheck.check", "name", "a string", name)
     if not torch.compiler.is_compiling():
         record_check(tensor, name)
     elif _torch.graph_takes_effects():

@@ -86,12 +86,10 @@ def install(
         process_group: The ranks that judge each step together. By default, the model's DDP or mesh
             group; False keeps this rank by itself.
     """
-    _arguments.instance("model", model, nn.Module, "a torch.nn.Module")
+    _arguments.expect("model", "a torch.nn.Module", model, nn.Module)
     policy = _arguments.policy(on_incident)
-    _arguments.instance(
-        "scaler", scaler, GradScaler, "a torch.amp.GradScaler or None", optional=True
-    )
-    _arguments.instance("outside", outside, bool, "True or False")
+    _arguments.expect("scaler", "a torch.amp.GradScaler or None", scaler, GradScaler | None)
+    _arguments.expect("outside", "True or False", outside, bool)
     settings = Settings(
         every=_arguments.integer("every", every, 1),
         start_step=_arguments.integer("start_step", start_step, 0),

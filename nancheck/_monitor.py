@@ -3,7 +3,6 @@
 import os
 from itertools import chain
 from pathlib import Path
-from types import TracebackType
 from typing import Any
 
 from torch import nn
@@ -12,6 +11,7 @@ from nancheck import _faults
 from nancheck._incident import Incident
 from nancheck._measures.measures import Measures
 from nancheck._measures.summary import Summary
+from nancheck._refusals import expect
 from nancheck._report.files import write_json
 from nancheck._responder import Responder
 from nancheck._watch import calls
@@ -57,8 +57,7 @@ class Monitor:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the history as JSON, for `nancheck plot`. Missing folders are created."""
-        if not isinstance(path, str | os.PathLike):
-            raise TypeError(f"Monitor.save: `path` must be a path; got a {type(path).__name__}")
+        expect("Monitor.save", "path", "a path", path, str | os.PathLike)
         target = Path(path).expanduser()
         if target.is_dir():
             raise IsADirectoryError(
@@ -80,15 +79,11 @@ class Monitor:
     def __enter__(self) -> "Monitor":
         return self
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
-        if error is not None:
-            self._responder.only_warn()  # the last check must not replace that exception
-        self.close()
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is None:
+            self.close()
+        else:
+            close_without_raising(self)  # the last check must not replace that exception
 
     def __repr__(self) -> str:
         state = "closed" if self._watch.closed else f"at step {self._watch.counter.next}"
@@ -97,6 +92,11 @@ class Monitor:
     def __reduce__(self) -> tuple[Any, ...]:
         """A model may hold its monitor. Its copies and pickles are not watched, and hold None."""
         return type(None), ()
+
+
+def close_without_raising(monitor: Monitor) -> None:
+    monitor._responder.only_warn()
+    monitor.close()
 
 
 def uninstall(watch: Watch) -> None:

@@ -315,7 +315,7 @@ def test_recurrent_layers(kind):
 @pytest.mark.parametrize(
     ("words", "arguments"),
     [
-        ("`model` must be a torch.nn.Module; got a str", {"model": "t5"}),
+        ("`model` must be a torch.nn.Module; got 't5'", {"model": "t5"}),
         ("`run` must be a function of no arguments.*got a Tensor", {"run": ONES}),
         ("`run` must call the model", {"run": lambda: None}),
         ("`dtype` must be.*got torch.float32", {"dtype": torch.float32}),

@@ -18,7 +18,7 @@ LAYERS = [
     {"_scaler", "_float32", "_grad_norm", "_gradients", "_stats"},
     {"_shards"},
     {"_ops", "_faults"},
-    {"_C", "_extras", "_incident", "_torch", "_version"},
+    {"_C", "_extras", "_incident", "_refusals", "_torch", "_version"},
 ]
 DEPTH = {name: depth for depth, names in enumerate(LAYERS) for name in names}
 

@@ -374,7 +374,7 @@ def test_save_makes_folders_and_refuses_what_is_no_file():
     assert [path.name for path in Path("a/b").iterdir()] == ["run.json"]
     with pytest.raises(IsADirectoryError, match="must name a file; got the folder 'a'"):
         monitor.save("a")
-    with pytest.raises(TypeError, match="must be a path; got a int"):
+    with pytest.raises(TypeError, match="must be a path; got 3"):
         monitor.save(3)
 
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from numbers import Real
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import nn
@@ -14,9 +14,12 @@ from nancheck._audit.result import Audit, Entry
 from nancheck._diagnosis.rehearsal import rehearsing
 from nancheck._diagnosis.survey import MARGIN, Survey
 from nancheck._diagnosis.unsharding import is_sharded
+from nancheck._refusals import expect, refusal
 from nancheck._report.names import Names
 from nancheck._watch.ambient import Modes
 from nancheck._watch.inventory import unwrap
+
+_NAME = "nancheck.audit"
 
 
 def audit(
@@ -51,7 +54,7 @@ def audit(
         with modes.applied(), survey:
             run()
     if not survey.callers:
-        raise ValueError("nancheck.audit: `run` must call the model, or a part of it; it did not")
+        raise ValueError(f"{_NAME}: `run` must call the model, or a part of it; it did not")
     entries = {
         module: Entry(
             module=names.module(module),
@@ -85,7 +88,7 @@ class _Survey(Survey):
     ) -> Any:
         if _torch.begins_optimizer_step(operator, args):
             raise ValueError(
-                "nancheck.audit: `run` must not step an optimizer, whose state could not be put "
+                f"{_NAME}: `run` must not step an optimizer, whose state could not be put "
                 "back; leave out `step()`"
             )
         return super().__torch_dispatch__(operator, types, args, kwargs)
@@ -103,25 +106,20 @@ def _without_fused_transformers() -> Iterator[None]:
 
 
 def _check(model: Any, run: Any, dtype: Any, margin: Any) -> None:
-    if not isinstance(model, nn.Module):
-        _refuse(TypeError, "model", "a torch.nn.Module", f"a {type(model).__name__}")
+    expect(_NAME, "model", "a torch.nn.Module", model, nn.Module)
     if not callable(run) or isinstance(run, nn.Module):
         accepted = "a function of no arguments, such as `lambda: model(batch)`"
-        _refuse(TypeError, "run", accepted, f"a {type(run).__name__}")
+        raise refusal(_NAME, "run", accepted, run)
     if dtype is not torch.float16 and dtype is not torch.bfloat16:
-        _refuse(ValueError, "dtype", "torch.float16 or torch.bfloat16", f"{dtype!r:.80}")
+        raise refusal(_NAME, "dtype", "torch.float16 or torch.bfloat16", dtype, ValueError)
     if isinstance(margin, bool) or not isinstance(margin, Real):
-        _refuse(TypeError, "margin", "a number", f"{margin!r:.80}")
+        raise refusal(_NAME, "margin", "a number", margin)
     if not 1 <= float(margin) < math.inf:
-        _refuse(ValueError, "margin", "finite, and at least 1", f"{margin!r}")
+        raise refusal(_NAME, "margin", "finite, and at least 1", margin, ValueError)
+    must, state = f"{_NAME}: `model` must be", (*model.parameters(), *model.buffers())
     if is_sharded(model):
-        _refuse(ValueError, "model", "audited before it is sharded", "a sharded one")
-    state = *model.parameters(), *model.buffers()
+        raise ValueError(f"{must} audited before it is sharded; got a sharded one")
     if any(tensor.is_meta for tensor in state):
-        _refuse(ValueError, "model", "loaded with its values", "one on the meta device")
+        raise ValueError(f"{must} loaded with its values; got one on the meta device")
     if any(map(nn.parameter.is_lazy, state)):
-        _refuse(ValueError, "model", "called once before an audit", "one with lazy parameters")
-
-
-def _refuse(kind: type[Exception], name: str, accepted: str, got: str) -> NoReturn:
-    raise kind(f"nancheck.audit: `{name}` must be {accepted}; got {got}")
+        raise ValueError(f"{must} called once before an audit; got one with lazy parameters")

@@ -2,7 +2,6 @@
 
 import difflib
 from collections.abc import Iterable
-from types import TracebackType
 
 import torch
 from torch import nn
@@ -11,6 +10,7 @@ from torch.utils.hooks import RemovableHandle
 from nancheck import _torch
 from nancheck._faults import contained
 from nancheck._float32 import Float32Forward, stay_unfused
+from nancheck._refusals import expect
 from nancheck._watch.inventory import clean_name, unwrap
 
 
@@ -34,12 +34,7 @@ class Kept:
     def __enter__(self) -> "Kept":
         return self
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+    def __exit__(self, *exception: object) -> None:
         self.remove()
 
 
@@ -56,11 +51,7 @@ def keep_float32(model: nn.Module, modules: str | Iterable[str]) -> Kept:
     Returns:
         A handle whose `remove()` undoes this call.
     """
-    if not isinstance(model, nn.Module):
-        raise TypeError(
-            "nancheck.keep_float32: `model` must be a torch.nn.Module; "
-            f"got a {type(model).__name__}"
-        )
+    expect("nancheck.keep_float32", "model", "a torch.nn.Module", model, nn.Module)
     names = modules if isinstance(modules, Iterable) and not isinstance(modules, str) else [modules]
     known = dict(model.named_modules(remove_duplicate=False))
     inside = unwrap(model).named_modules(remove_duplicate=False)

@@ -22,7 +22,7 @@ from torch.optim import Optimizer
 from nancheck import _faults, _torch
 from nancheck._gradients import parameters_of
 from nancheck._install import install
-from nancheck._monitor import Monitor, uninstall
+from nancheck._monitor import Monitor, close_without_raising, uninstall
 from nancheck._watch.probes import probe_of
 from nancheck._watch.roots import outermost_modules
 from nancheck._watch.threads import thread
@@ -170,8 +170,7 @@ class Discovery:
             return  # a fork, whose models are its parent's
         self._undo.close()
         for monitor in list(self._monitors.values()):
-            monitor._responder.only_warn()  # the script has chosen its exit code
-            monitor.close()
+            close_without_raising(monitor)  # the script has chosen its exit code
         if self._saw_training and not self._found_model:
             _faults.warn(
                 "nancheck run watched nothing: no module holds the optimizer's parameters. "

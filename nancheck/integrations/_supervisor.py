@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 
 from nancheck._faults import contained
 from nancheck._install import install
-from nancheck._monitor import Monitor
+from nancheck._monitor import Monitor, close_without_raising
 from nancheck._scaler import GradScaler
 from nancheck._watch import judging
 from nancheck._watch.counter import StepCounter
@@ -19,7 +19,7 @@ from nancheck.integrations._options import check_options, idle_optimizer
 _PLAIN_SCALERS = (torch.amp.GradScaler, torch.cuda.amp.GradScaler)
 
 
-def fuse(scaler: torch.amp.GradScaler) -> None:
+def _fuse(scaler: torch.amp.GradScaler) -> None:
     """Turn torch's own scaler into nancheck's. In place, since trainers and users hold on to it."""
     if type(scaler) in _PLAIN_SCALERS and scaler.is_enabled():
         vars(scaler).update(vars(GradScaler("cpu")) | vars(scaler))
@@ -74,13 +74,13 @@ class Supervisor:
         scaler: object,
         global_step: Callable[[], int],
     ) -> None:
-        self.close(failed=True)
+        self.abort()
         offset = self._options.get("start_step", 0)
         found: dict[str, Any] = {"optimizer": [o for o in optimizers if isinstance(o, Optimizer)]}
         if not found["optimizer"] and not self._options.get("outside", True):
             found["optimizer"] = idle_optimizer()
         if isinstance(scaler, torch.amp.GradScaler):
-            fuse(scaler)
+            _fuse(scaler)
             found["scaler"] = scaler
         earlier = self.monitor
         options = {**found, **self._options, "start_step": offset + global_step()}
@@ -93,11 +93,14 @@ class Supervisor:
             watch.undo.callback(_prepend, self.monitor.incidents, earlier.incidents)
             watch.undo.callback(_prepend, self.monitor.warnings, earlier.warnings)
 
-    def close(self, *, failed: bool = False) -> None:
-        if self.monitor is not None and self.is_open:
-            if failed:
-                self.monitor._responder.only_warn()  # the last check must not replace the error
+    def close(self) -> None:
+        if self.monitor is not None:
             self.monitor.close()
+
+    def abort(self) -> None:
+        """The run has failed, and the last check must not replace its error."""
+        if self.monitor is not None:
+            close_without_raising(self.monitor)
 
     @contained("ending a step that made no update")
     def end_unfinished_step(self) -> None:

@@ -20,6 +20,7 @@ from nancheck._faults import contained, logger
 from nancheck._incident import Incident, NonFiniteError
 from nancheck._ops.record import Stats
 from nancheck._ops.table import Table
+from nancheck._refusals import expect, refusal
 from nancheck._report import wording as say
 from nancheck._report.text import build_unwatched_incident
 from nancheck._watch.buffers import Buffers
@@ -79,12 +80,10 @@ class DebugUnderflowOverflow:
         *,
         log_dir: str | os.PathLike[str] | None = None,
     ) -> None:
-        if not isinstance(model, nn.Module):
-            _refuse("model", "a torch.nn.Module", model)
-        if not isinstance(trace_batch_nums, Iterable | None):
-            _refuse("trace_batch_nums", "a list of batch numbers, or None", trace_batch_nums)
-        if not isinstance(log_dir, str | os.PathLike | None):
-            _refuse("log_dir", "the path of a folder, or None", log_dir)
+        expect(_NAME, "model", "a torch.nn.Module", model, nn.Module)
+        accepted = "a list of batch numbers, or None"
+        expect(_NAME, "trace_batch_nums", accepted, trace_batch_nums, Iterable | None)
+        expect(_NAME, "log_dir", "the path of a folder, or None", log_dir, str | os.PathLike | None)
         self.model = model
         numbers = () if trace_batch_nums is None else trace_batch_nums
         self.trace_batch_nums = [_count("trace_batch_nums", number) for number in numbers]
@@ -247,15 +246,10 @@ class DebugUnderflowOverflow:
             logger.warning("nancheck cannot write %s, and only prints: %s", path, error)
 
 
-def _refuse(name: str, accepted: str, value: object) -> NoReturn:
-    raise TypeError(f"{_NAME}: `{name}` must be {accepted}; got {value!r:.80}")
-
-
 def _count(name: str, value: Any) -> int | None:
-    if value is not None and not isinstance(value, Integral):
-        _refuse(name, "given in whole numbers", value)
-    if value is not None and int(value) < 0:
-        raise ValueError(f"{_NAME}: `{name}` must be at least 0; got {value}")
+    expect(_NAME, name, "given in whole numbers", value, Integral | None)
+    if value is not None and value < 0:
+        raise refusal(_NAME, name, "at least 0", value, ValueError)
     return None if value is None else int(value)
 
 

@@ -66,23 +66,18 @@ class NanCheckCallback(_Callback):
             scaler = getattr(trainer.precision_plugin, "scaler", None) if trains else None
             self._supervisor.open(pl_module, optimizers, scaler, lambda: trainer.global_step)
 
-    def _close(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
+    def _close(self, *args: Any, **kwargs: Any) -> None:
         self._supervisor.close()
 
     on_train_start = on_validation_start = on_test_start = on_predict_start = _open
-    on_train_end = on_test_end = on_predict_end = _close
+    on_train_end = on_test_end = on_predict_end = teardown = _close
 
     def on_validation_end(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
         if trainer.state.fn != "fit":
             self._supervisor.close()
 
-    def teardown(self, trainer: "Trainer", pl_module: "LightningModule", stage: str) -> None:
-        self._supervisor.close()
-
-    def on_exception(
-        self, trainer: "Trainer", pl_module: "LightningModule", exception: BaseException
-    ) -> None:
-        self._supervisor.close(failed=True)
+    def on_exception(self, *args: Any, **kwargs: Any) -> None:
+        self._supervisor.abort()
 
     def on_train_batch_start(
         self, trainer: "Trainer", pl_module: "LightningModule", *args: Any, **kwargs: Any

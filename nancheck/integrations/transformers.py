@@ -14,7 +14,7 @@ from nancheck.integrations._underflow_overflow import DebugUnderflowOverflow
 
 if TYPE_CHECKING:
     import transformers as _transformers
-    from transformers import Trainer, TrainerControl, TrainerState, TrainingArguments
+    from transformers import Trainer, TrainerState
 else:
     _transformers = require("transformers", extra="transformers", user=__name__)
 
@@ -56,34 +56,16 @@ class NanCheckCallback(_transformers.TrainerCallback):
         """That of the latest run, with the incidents of all; None before the first."""
         return self._supervisor.monitor
 
-    def on_init_end(
-        self,
-        args: "TrainingArguments",
-        state: "TrainerState",
-        control: "TrainerControl",
-        **kwargs: Any,
-    ) -> None:
+    def on_init_end(self, *args: Any, **kwargs: Any) -> None:
         self._attach()
 
-    def on_train_begin(
-        self,
-        args: "TrainingArguments",
-        state: "TrainerState",
-        control: "TrainerControl",
-        **kwargs: Any,
-    ) -> None:
+    def on_train_begin(self, args: Any, state: "TrainerState", control: Any, **kwargs: Any) -> None:
         trainer = self._attach()  # `add_callback` skips `on_init_end`
         scaler = None if trainer is None else trainer.accelerator.scaler
         model, optimizer = kwargs["model"], kwargs["optimizer"]
         self._supervisor.open(model, [optimizer], scaler, lambda: state.global_step)
 
-    def on_train_end(
-        self,
-        args: "TrainingArguments",
-        state: "TrainerState",
-        control: "TrainerControl",
-        **kwargs: Any,
-    ) -> None:
+    def on_train_end(self, *args: Any, **kwargs: Any) -> None:
         self._supervisor.close()
 
     def _attach(self) -> "Trainer | None":
@@ -112,7 +94,7 @@ class NanCheckCallback(_transformers.TrainerCallback):
         try:
             return run(*args, **kwargs)
         except BaseException:
-            self._supervisor.close(failed=True)
+            self._supervisor.abort()
             raise
 
     def _evaluate(self, trainer: "Trainer", run: _Method, /, *args: Any, **kwargs: Any) -> Any:
