@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nancheck._extras import require
-from nancheck._measures.history import FILE_NAME, History, Mark, Points, read_history
+from nancheck._measures.history import History, Mark, Points, read_history
 from nancheck._measures.values import Floats
 from nancheck._report.files import UnreadableFileError
-from nancheck._report.folders import incident_folders
+from nancheck._report.folders import HISTORY_FILE, folder_of, incident_folders
 from nancheck._report.wording import as_text
 
 _MAX_RUNS = 8
@@ -64,13 +64,13 @@ def main(arguments: argparse.Namespace) -> int:
 
 def read_run(path: Path) -> History:
     """A folder of incidents stands for its newest, whose history marks those before it too."""
+    path = folder_of(path)
     if not path.is_dir():
-        beside = path.name in ("incident.json", "report.txt") and path.exists()
-        return read_history(path.with_name(FILE_NAME) if beside else path)
-    files = [folder / FILE_NAME for folder in (*incident_folders(path), path)]
+        return read_history(path)
+    files = [folder / HISTORY_FILE for folder in (*incident_folders(path), path)]
     newest = next((file for file in reversed(files) if file.exists()), None)
     if newest is None:
-        raise UnreadableFileError(path, f"neither it nor an incident in it has a {FILE_NAME}")
+        raise UnreadableFileError(path, f"neither it nor an incident in it has a {HISTORY_FILE}")
     return read_history(newest)
 
 

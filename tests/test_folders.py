@@ -272,6 +272,12 @@ def test_a_bad_incident_file_is_named_with_its_cause(folder, spoil, cause, capsy
         nancheck.replay(folder, Root())
 
 
+def test_a_path_that_the_system_refuses_does_not_hide_the_others(folder, capsys):
+    assert main(["show", "a" * 300, str(folder)]) == 2
+    shown = capsys.readouterr()
+    assert "name too long" in shown.err and "error: " in shown.out
+
+
 class Touches:
     def __reduce__(self):
         return Path.touch, (Path("touched"),)

@@ -7,8 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from nancheck._report.files import Format, UnreadableFileError, from_float, to_float
 
-FORMAT = Format("history", 1)
-FILE_NAME = "history.json"
+_FORMAT = Format("history", 1)
 _MAX_STEP = 2**53
 Item = TypeVar("Item")
 
@@ -43,7 +42,7 @@ class History:
         content["headroom"] = {name: _written(p, 3) for name, p in self.headroom.items()}
         for key in ("incidents", "warnings"):
             content[key] = [mark._asdict() for mark in content[key]]
-        return FORMAT.stamp(content)
+        return _FORMAT.stamp(content)
 
 
 def _written(points: Points, digits: int) -> dict[str, Any]:
@@ -53,7 +52,7 @@ def _written(points: Points, digits: int) -> dict[str, Any]:
 
 def read_history(path: Path) -> History:
     """Raises UnreadableFileError."""
-    document = FORMAT.read(path)
+    document = _FORMAT.read(path)
     readers: dict[str, Callable[[Any], Any]] = {
         "model": _text,
         "unit": _text,

@@ -20,8 +20,9 @@ from nancheck._report.step_saving import NotSaved, StepSaver
 from nancheck._watch.harm import Harm
 from nancheck._watch.watch import Watch
 
-INCIDENT = Format("incident", 1)
-MAX_KEPT = 20
+_INCIDENT = Format("incident", 1)
+HISTORY_FILE = "history.json"
+_MAX_KEPT = 20
 _FIELDS: dict[str, type] = {
     "step": int,
     "phase": str,
@@ -65,9 +66,9 @@ class Archive:
         with self._complaining(watch, "report"), self._all_or_nothing(folder) as scratch:
             text = f"{incident}\n".encode(errors="backslashreplace")
             (scratch / "report.txt").write_bytes(text)
-            write_json(scratch / "incident.json", INCIDENT.stamp(document), indent=2)
+            write_json(scratch / "incident.json", _INCIDENT.stamp(document), indent=2)
             if recent is not None:
-                write_json(scratch / "history.json", recent)
+                write_json(scratch / HISTORY_FILE, recent)
         if not os.path.isdir(folder):
             return
         self._first = self._first or folder
@@ -103,7 +104,7 @@ class Archive:
         """The oldest go first, but not this run's first incident, which may explain the rest."""
         folders = incident_folders(self._directory)
         ours = [f for f in folders if _FOLDER.fullmatch(f.name) and not f.is_symlink()]
-        for folder in [f for f in ours if f != self._first][: max(0, len(ours) - MAX_KEPT)]:
+        for folder in [f for f in ours if f != self._first][: max(0, len(ours) - _MAX_KEPT)]:
             doomed = folder.rename(self._directory / f"{_SCRATCH}{uuid.uuid4().hex}")
             shutil.rmtree(doomed, ignore_errors=True)
         for scratch in self._directory.glob(f"{_SCRATCH}*"):
@@ -127,24 +128,36 @@ def _history(history: Callable[[], Any] | None) -> Any:
     return None if history is None else history()
 
 
+def folder_of(path: Path) -> Path:
+    """An incident's report stands for its folder."""
+    is_report = path.name in ("incident.json", "report.txt") and os.path.isfile(path)
+    return path.parent if is_report else path
+
+
 def incident_folders(directory: Path) -> list[Path]:
     """Oldest first."""
     found = (path.parent for path in directory.glob("*/incident.json"))
     return sorted(folder for folder in found if not folder.name.startswith("."))
 
 
+def _why_no_incident(folder: Path, error: OSError) -> str:
+    if not isinstance(error, FileNotFoundError | NotADirectoryError):
+        return error.strerror or str(error)
+    if not folder.is_dir():
+        return "it is not a folder" if folder.exists() else "it does not exist"
+    inside = incident_folders(folder)
+    hint = f"; pick one of its {len(inside)}, such as {inside[-1].name}" if inside else ""
+    return f"it is no incident's folder (no incident.json){hint}"
+
+
 def read_incident(folder: Path) -> tuple[Incident, str | None]:
     """Also returns why it cannot be replayed, if so. Raises UnreadableFileError."""
     path = folder / "incident.json"
-    if folder.is_dir() and not os.path.lexists(path):
-        inside = incident_folders(folder)
-        hint = f"; pick one of its {len(inside)}, such as {inside[-1].name}" if inside else ""
-        raise UnreadableFileError(folder, f"it is no incident's folder (no incident.json){hint}")
-    if not folder.is_dir():
-        raise UnreadableFileError(
-            folder, "it is not a folder" if folder.exists() else "it does not exist"
-        )
-    document = INCIDENT.read(path)
+    try:
+        path.lstat()
+    except OSError as error:
+        raise UnreadableFileError(folder, _why_no_incident(folder, error)) from None
+    document = _INCIDENT.read(path)
     fields, report = document.get("incident"), document.get("report")
     if not isinstance(fields, dict) or not isinstance(report, str):
         raise UnreadableFileError(path, "it lacks the object `incident` or the text `report`")

@@ -1,12 +1,13 @@
 """nancheck show."""
 
 import argparse
+import os
 import sys
 from pathlib import Path
 
 from nancheck._report import output
 from nancheck._report.files import UnreadableFileError
-from nancheck._report.folders import incident_folders, read_incident
+from nancheck._report.folders import folder_of, incident_folders, read_incident
 from nancheck._report.wording import as_text
 
 
@@ -22,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(arguments: argparse.Namespace) -> int:
     """A folder that cannot be read does not keep the others from being shown."""
-    folders = [folder for path in arguments.folders for folder in _folders_at(path)]
+    folders = [folder for path in arguments.folders for folder in _folders_at(folder_of(path))]
     status = 0
     for folder in folders:
         try:
@@ -40,6 +41,5 @@ def main(arguments: argparse.Namespace) -> int:
 
 
 def _folders_at(path: Path) -> list[Path]:
-    if path.name in ("incident.json", "report.txt") and path.is_file():
-        return [path.parent]
-    return [path] if (path / "incident.json").exists() else incident_folders(path) or [path]
+    may_hold_several = os.path.isdir(path) and not os.path.exists(path / "incident.json")
+    return (incident_folders(path) if may_hold_several else []) or [path]

@@ -32,13 +32,13 @@ _SETTABLE = ("grad", "data", "requires_grad")
 _BARRED = ("hook", "apply_", "map_", "map2_", "file", "share_memory", "reduce_ex", "setstate")
 
 
-def clear_gradients(parameters: list[Tensor]) -> None:
+def _clear_gradients(parameters: list[Tensor]) -> None:
     for parameter in parameters:
         parameter.grad = None
 
 
 @cache
-def functions_by_name() -> dict[str, Callable[..., Any]]:
+def _functions_by_name() -> dict[str, Callable[..., Any]]:
     operations = [
         f for group in torch.overrides.get_overridable_functions().values() for f in group
     ]
@@ -51,7 +51,7 @@ def functions_by_name() -> dict[str, Callable[..., Any]]:
         "grad": torch.autograd.grad,
         "scale": multiply_by_scale,
         "unscale": divide_gradients,
-        "clear": clear_gradients,
+        "clear": _clear_gradients,
         "total_norm": getattr(clip_grad, _torch.CLIP_HELPERS[0]),
         "clip_with_norm": getattr(clip_grad, _torch.CLIP_HELPERS[1]),
     }
@@ -61,7 +61,7 @@ def functions_by_name() -> dict[str, Callable[..., Any]]:
 
 @cache
 def _names_by_function() -> dict[Any, str]:
-    return {function: name for name, function in functions_by_name().items()}
+    return {function: name for name, function in _functions_by_name().items()}
 
 
 def name_of_function(function: Callable[..., Any]) -> str | None:
@@ -69,12 +69,12 @@ def name_of_function(function: Callable[..., Any]) -> str | None:
     if isinstance(owner, type) and issubclass(owner, Function):
         return f"Function:{owner.__qualname__}"
     name = _names_by_function().get(original_of(function)) or torch.overrides.resolve_name(function)
-    return name if name in functions_by_name() else None
+    return name if name in _functions_by_name() else None
 
 
 def function_named(name: str) -> Callable[..., Any] | None:
     if not name.startswith("Function:"):
-        return functions_by_name().get(name)
+        return _functions_by_name().get(name)
     # By its own name only: the module that was __main__ may be imported here.
     found = [f for f in subclasses(Function) if f"Function:{f.__qualname__}" == name]
     safe = [f for f in found if not f.__module__.startswith(_torch.UNREPEATABLE_MODULES)]
@@ -90,15 +90,8 @@ def container_named(module: str, name: str, base: type) -> type:
     found: Any = sys.modules.get(module) or sys.modules["__main__"]
     for part in name.split("."):
         found = getattr(found, "__dict__", {}).get(part)
-    usable = (
-        isinstance(found, type) and not hasattr(found, "__del__") and "__call__" not in dir(found)
-    )
-    if (
-        usable
-        and base is object
-        and (dataclasses.is_dataclass(found) or issubclass(found, UserDict))
-    ):
-        return found  # type: ignore[no-any-return]
-    if usable and base is not object and issubclass(found, base):
-        return found  # type: ignore[no-any-return]
+    if isinstance(found, type) and not hasattr(found, "__del__") and "__call__" not in dir(found):
+        is_record = dataclasses.is_dataclass(found) or issubclass(found, UserDict)
+        if is_record if base is object else issubclass(found, base):
+            return found
     return SimpleNamespace if base is object else base

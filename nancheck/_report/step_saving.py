@@ -252,10 +252,8 @@ class _Encoder:
             return {"ellipsis": None}
         kind = step_names.name_of_type(type(item))
         if isinstance(item, list | tuple):
-            key = "list" if isinstance(item, list) else "tuple"
-            return (
-                {key: each(item), "type": kind} if hasattr(item, "_fields") else {key: each(item)}
-            )
+            encoded = {"list" if isinstance(item, list) else "tuple": each(item)}
+            return {**encoded, "type": kind} if hasattr(item, "_fields") else encoded
         if type(item) is dict:
             return {"dict": each(item.items())}
         if isinstance(item, dict):

@@ -35,7 +35,7 @@ def build_incident(harm: Harm, finding: Finding, watch: Watch, restores: bool) -
     step = harm.steps[watch]
     if finding.first_skip is not None:
         step -= next(iter(harm.steps.values())) - finding.first_skip
-    facts = _damage(finding, names, watch) if finding.damage else _facts(finding, names)
+    facts = _facts(finding, names, watch)
     notes = [*facts, *_samples(finding), *finding.notes, *_reach(harm, step, watch, restores)]
     notes += [finding.outcome] if finding.outcome else []
     advice = advice_for(finding, _names_to_keep(harm, finding, watch, names))
@@ -56,8 +56,7 @@ def build_unwatched_incident(finding: Finding, model: nn.Module | None, step: in
     """For a fault that was traced with no watch. Names are those of `model`."""
     names = Names(model)
     module = finding.site.module if finding.state is None else names.owner(finding.state)
-    facts = _damage(finding, names, None) if finding.damage else _facts(finding, names)
-    notes = [*facts, *finding.notes]
+    notes = [*_facts(finding, names, None), *finding.notes]
     return _incident(finding, names, module, step, notes, advice_for(finding))
 
 
@@ -135,9 +134,11 @@ def _took(place: Place) -> str:
     return f"took {say.listing([f'[{span}]' for span in spans])}, and " if spans else ""
 
 
-def _facts(finding: Finding, names: Names) -> Iterator[str]:
+def _facts(finding: Finding, names: Names, watch: Watch | None) -> Iterator[str]:
     origin = finding.origin
-    if origin is not None and origin.source in (Source.BORN, Source.WRITTEN):
+    if finding.damage:
+        yield from _damage(finding, names, watch)
+    elif origin is not None and origin.source in (Source.BORN, Source.WRITTEN):
         yield from _birth(origin, finding.fault, names)
     elif origin is not None and finding.phase == "input":
         stats = origin.values.stats
