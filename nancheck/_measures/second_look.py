@@ -4,14 +4,12 @@ import copy
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-import torch
 from torch import Tensor
 
-from nancheck import _torch
-from nancheck._diagnosis import evidence, faults
+from nancheck._diagnosis import evidence, faults, search
 from nancheck._diagnosis.finding import Fault
 from nancheck._diagnosis.origin import Origin, Source, is_mask
-from nancheck._diagnosis.replay import Replay, Unavailable, replaying
+from nancheck._diagnosis.replay import CANNOT_REPLAY, Replay, replaying
 from nancheck._measures.values import HALF_LIMIT
 from nancheck._ops.record import Records
 from nancheck._watch.recording import Recording
@@ -28,10 +26,7 @@ def overflows_in(recording: Recording) -> list[Origin] | None:
     def read(replay: Replay) -> list[Origin]:
         return list(filter(_is_overflow, replay.tracer.taints.origins))
 
-    everything = recording.tape.uses_gradients
-    forward = (Kind.CALL, Kind.OP, Kind.FUNCTION)
-    entries = [entry for entry in recording.tape.entries if everything or entry.kind in forward]
-    return _replayed(recording, entries, read)
+    return _replayed(recording, search.forward_part(recording), read)
 
 
 def _is_overflow(origin: Origin) -> bool:
@@ -47,9 +42,7 @@ def _is_overflow(origin: Origin) -> bool:
 
 def gradients_at(recording: Recording, factor: float) -> tuple[list[Measured], Records] | None:
     """The modules' gradients if the loss were multiplied by `factor`."""
-    entries = [entry for entry in recording.tape.entries if entry.kind is not Kind.CLIP]
-    while entries and entries[-1].kind is not Kind.BACKWARD:
-        entries.pop()
+    entries = search.through_backward(recording)
     entries = [_amplified(e, factor) if e.kind is Kind.BACKWARD else e for e in entries]
     return _replayed(recording, entries, lambda r: (r.log.gradients, r.log.table.read()))
 
@@ -67,13 +60,13 @@ def _amplified(entry: Entry, factor: float) -> Entry:
 def _replayed(
     recording: Recording, entries: list[Entry], read: Callable[[Replay], Result]
 ) -> Result | None:
-    has_call = any(entry.kind in (Kind.CALL, Kind.FUNCTION) for entry in entries)
-    if _torch.in_backward() or recording.in_graph or not has_call:
+    if not entries:
         return None
     try:
+        search.require_replayable(recording)
         with replaying(recording) as replay:
             replay.run(entries)
             differs = evidence.disagreement(recording.log, replay.log, entries, False)
             return None if differs or replay.obstacle else read(replay)
-    except (Unavailable, MemoryError, torch.OutOfMemoryError):
+    except CANNOT_REPLAY:
         return None
