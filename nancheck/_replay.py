@@ -20,7 +20,7 @@ from nancheck._install import watching_aside
 from nancheck._report.files import UnreadableFileError
 from nancheck._report.folders import read_incident
 from nancheck._report.step_loading import Decoder, UnfitModelError, read_tensors
-from nancheck._report.step_saving import STEP, named_state
+from nancheck._report.step_saving import STEP
 from nancheck._report.text import build_incident
 from nancheck._report.wording import as_text, listing
 from nancheck._watch import inventory
@@ -84,7 +84,7 @@ def _lend_state(
 ) -> None:
     saved = {name: tensors[index] for name, index in document["state"].items()}
     _match_vacancies(model, saved, document.get("vacant", ()), undo)
-    own = named_state(model)
+    own = dict(inventory.named_state(model))
     parameters = {name for name, tensor in own.items() if isinstance(tensor, nn.Parameter)}
     if lacking := sorted(saved.keys() - own.keys()):
         raise UnfitModelError(f"it lacks {listing(lacking)}")
@@ -124,7 +124,7 @@ def _read_harm(
 ) -> tuple[Harm, list[str]]:
     if document["sign"] == Sign.STATE.name:
         assert watch.model is not None
-        state = named_state(watch.model)
+        state = dict(inventory.named_state(watch.model))
         damage = find_damage([state[name] for name in state if name == document["damaged"]], ())
         return Harm(Sign.STATE, {watch: step}, damage=damage), []
     decoder = Decoder(document, tensors, watch)

@@ -11,9 +11,9 @@ from torch import Tensor, nn
 
 from nancheck._report import step_names
 from nancheck._report.files import UnreadableFileError, to_float
-from nancheck._report.step_saving import named_state
 from nancheck._watch.ambient import Modes, RandomState
 from nancheck._watch.harm import Harm, Sign
+from nancheck._watch.inventory import named_state
 from nancheck._watch.recording import Recording
 from nancheck._watch.records import Visit
 from nancheck._watch.sites import Site
@@ -52,7 +52,7 @@ class Decoder:
         assert watch.model is not None
         self.left_out: list[str] = []
         self._document, self._tensors, self._watch = document, tensors, watch
-        self._state, self._modules = named_state(watch.model), dict(watch.named_modules())
+        self._state, self._modules = dict(named_state(watch.model)), dict(watch.named_modules())
         self._device = watch.devices[0] if watch.devices else torch.device("cpu")
         self._given = {given["value"]: given for given in document["given"]}
         self._values: dict[int, Value] = {}

@@ -17,7 +17,7 @@ from nancheck._ops.pieces import is_plain
 from nancheck._report import step_names
 from nancheck._report.files import Format, from_float, write_json
 from nancheck._watch.harm import Harm, Sign
-from nancheck._watch.inventory import clean_name
+from nancheck._watch.inventory import named_state
 from nancheck._watch.tape import Call, Entry, Given, GradientOf, Kind, State, Value
 from nancheck._watch.trees import attributes_of, is_object
 from nancheck._watch.watch import Watch
@@ -32,11 +32,6 @@ _MAX_DEPTH = 16
 
 class NotSaved(Exception):
     """The message completes "nancheck saves no tensors: ..."."""
-
-
-def named_state(model: nn.Module) -> dict[str, Tensor]:
-    named = (*model.named_parameters(), *model.named_buffers())
-    return {clean_name(name): tensor for name, tensor in named}
 
 
 def _plain_attributes(attributes: dict[str, Any]) -> dict[str, Any]:
@@ -100,7 +95,7 @@ class _Encoder:
         assert watch.model is not None
         self.tensors: list[Tensor] = []
         self._watch, self._initial = watch, initial
-        self._state = named_state(watch.model)
+        self._state = dict(named_state(watch.model))
         self._state_names = {id(tensor): name for name, tensor in self._state.items()}
         self._modules = {module: name for name, module in watch.named_modules()}
         self._values: dict[Value, int] = {}
