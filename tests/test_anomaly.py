@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+from functools import partial
 
 import pytest
 import torch
@@ -379,3 +380,31 @@ def test_a_bad_row_is_blamed_at_the_step_that_draws_it(phase):
     rows = torch.arange(4)[:, None]
     incident = incident_of(lambda: [step(model, optimizer, draw(row)) for row in rows])
     assert (incident.phase, incident.step) == (phase, 2)
+
+
+class Reenters(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, differentiate):
+        ctx.differentiate = differentiate
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        ctx.differentiate()
+        return gradient, None
+
+
+@pytest.mark.parametrize("depth", [0, 61])
+def test_a_derivative_on_one_of_autograds_threads(depth):
+    """A GPU's work goes there after inference_mode(False), and any work beyond 60 nested passes."""
+
+    def run():
+        differentiate = partial(torch.autograd.grad, (x := leaf(0.0)).sqrt(), x)
+        for _ in range(depth):
+            differentiate = Reenters.apply(leaf(1.0), differentiate).backward
+        with torch.inference_mode(False):
+            differentiate()
+
+    incident = incident_of(run)
+    assert (incident.phase, incident.op) == ("backward", "sqrt")
+    assert incident.lineno == run.__code__.co_firstlineno + 1

@@ -1,6 +1,5 @@
 """Traces code that no watch knows, and says what an origin in it amounts to."""
 
-import sys
 import weakref
 from collections.abc import Iterator
 from types import FrameType
@@ -40,7 +39,7 @@ class _AnyModulePlaces(Places):
         super().__init__()
         self.models = weakref.WeakKeyDictionary[nn.Module, weakref.ref[nn.Module]]()
 
-    def _locate(self, top: FrameType | None, stop: FrameType) -> Site:
+    def _locate(self, top: FrameType | None, stop: FrameType | None) -> Site:
         """The model is the outermost running module, unless that is one of torch's losses."""
         frame, filename, lineno, modules = top, None, None, []
         while frame is not None and frame is not stop:
@@ -68,7 +67,7 @@ class LiveTracer(Tracer):
 
     def _begin(self, stretch: Stretch) -> None:
         self.stretch = stretch
-        self.places.begin(stretch, _finished_frame())
+        self.places.begin(stretch)
 
     def _trace(self, invocation: Invocation) -> Any:
         if (kernel := invocation.composite_kernel()) is None:
@@ -111,11 +110,6 @@ class LiveTracer(Tracer):
         for reference in set(self._any_module.models.values()):
             if (model := reference()) is not None:
                 yield from (*model.parameters(), *model.buffers())
-
-
-def _finished_frame() -> FrameType:
-    """It is on no stack, so a walk towards it covers the whole of one."""
-    return sys._getframe()
 
 
 def finding_for(origin: Origin) -> Finding:

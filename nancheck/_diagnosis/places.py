@@ -26,12 +26,12 @@ class Places:
         self.calls = Counter[nn.Module]()  # in this micro-batch
         self.on_begin: Callable[[], None] = lambda: None  # the modules have been rewound
         self._entry: Entry
-        self._bottom: FrameType
+        self._bottom: FrameType | None = None
         self._functions: dict[int, Place] = {}
         # Autograd gives outputs their node after the tracer has returned them.
         self._untagged: deque[tuple[list[Tensor], Place]] = deque(maxlen=2)
 
-    def begin(self, entry: Entry, bottom: FrameType) -> None:
+    def begin(self, entry: Entry, bottom: FrameType | None = None) -> None:
         """Frames from `bottom` down belong to the live run."""
         self._entry, self._bottom = entry, bottom
         self.on_begin()
@@ -40,7 +40,8 @@ class Places:
         """Return this operation's place and, in backward, that of its forward operation."""
         top = sys._getframe(1)
         stop, recomputes = self._walk(top)
-        node = _torch.current_node() if stop is not self._bottom else None
+        # A stack that just ends may be that of one of autograd's own threads.
+        node = _torch.current_node() if stop is None or stop is not self._bottom else None
         forward = None if node is None else self._place_of(node)
         around = self._entry.site if forward is None else forward.site
         site = self._locate(top, stop)
@@ -68,15 +69,15 @@ class Places:
                     if node is not None and not isinstance(node, BackwardCFunction):
                         _metadata(node).setdefault(_KEY, place)
 
-    def _locate(self, top: FrameType | None, stop: FrameType) -> Site:
+    def _locate(self, top: FrameType | None, stop: FrameType | None) -> Site:
         return locate(top, stop=stop)
 
-    def _walk(self, top: FrameType) -> tuple[FrameType, bool]:
+    def _walk(self, frame: FrameType | None) -> tuple[FrameType | None, bool]:
         """Find where this stretch of the stack ends, and whether checkpointing runs it."""
-        frame, recomputes = top, False
-        while frame is not self._bottom and frame.f_code is not _torch.ENGINE_CODE:
+        recomputes = False
+        while frame and frame is not self._bottom and frame.f_code is not _torch.ENGINE_CODE:
             recomputes |= frame.f_code.co_filename == torch.utils.checkpoint.__file__
-            frame = frame.f_back or self._bottom
+            frame = frame.f_back
         return frame, recomputes
 
     def _place(self, op: str | None, site: Site, around: Site) -> Place:
