@@ -12,9 +12,10 @@ from torch import Tensor, nn
 
 from nancheck import _torch
 from nancheck._diagnosis import faults
+from nancheck._diagnosis.explain import finding_for
 from nancheck._diagnosis.finding import Fault
 from nancheck._diagnosis.invocation import COLLECTIVES, FROM_PYTHON, Invocation, real
-from nancheck._diagnosis.live import LiveTracer, Stretch, finding_for
+from nancheck._diagnosis.live import LiveTracer, Stretch
 from nancheck._diagnosis.origin import Origin, Place, Source, culprit
 from nancheck._diagnosis.progress import Callers, Progress
 from nancheck._faults import contain, contained, logger

@@ -2,10 +2,9 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from nancheck import _faults
-from nancheck._diagnosis.finding import Finding
 from nancheck._faults import contained
 from nancheck._incident import Incident, NonFiniteError
 from nancheck._recovery import restoring
@@ -23,8 +22,7 @@ if TYPE_CHECKING:
 
 
 def _responder_of(watch: Watch) -> "Responder":
-    listener: Any = watch.listener
-    return listener  # type: ignore[no-any-return]
+    return cast("Responder", watch.listener)
 
 
 class Case:
@@ -32,13 +30,10 @@ class Case:
 
     def __init__(self, scene: Scene, harm: Harm | None, harms: list[Harm]) -> None:
         self._scene, self._harm, self._harms = scene, harm, harms
-        self._watches = list(scene.steps) if harm is None else _concerned(harm, harm.finding)
-        # Ranks name a model by its place in here.
+        self._watches = list(scene.steps) if harm is None else _concerned(harm)
         upcoming = scene.recording.upcoming_steps() if scene.recording else {}
-        self._present = {
-            **scene.steps,
-            **{w: n for w, n in upcoming.items() if w not in scene.steps},
-        }
+        others = {watch: step for watch, step in upcoming.items() if watch not in scene.steps}
+        self._present = {**scene.steps, **others}  # ranks name a model by its place in here
         self._rank = own_rank() or 0
         self._best: Claim
         self._users_error: BaseException | None = None
@@ -53,13 +48,13 @@ class Case:
             return False
         self._best = min(claims)
         if self._scene.team is not None:
+            note = note_on_other_ranks(self._best, claims)
+            if note and self._harm is not None:
+                self._harm.finding.notes.append(note)
             if self._best.second_hand:
                 self._best = self._best._replace(incident=_without_rank(self._best.incident))
             if self._best.rank != self._rank:
                 self._watches = list(self._models(self._best.models).values() or self._scene.steps)
-            note = note_on_other_ranks(min(claims), claims)
-            if note and self._harm is not None:
-                self._harm.finding.notes.append(note)
         return True
 
     def _claim(self) -> Claim | None:
@@ -230,14 +225,14 @@ def _without_rank(incident: Incident) -> Incident:
     return replace(incident, rank=None, _report=text)
 
 
-def _concerned(harm: Harm, finding: Finding) -> list[Watch]:
+def _concerned(harm: Harm) -> list[Watch]:
     """The watch whose model gave birth to the value comes first, then those that it harms."""
     others = harm.recording.upcoming_steps() if harm.recording else {}
     holders = [
         watch
         for watch in {**harm.steps, **others}
-        if any(module is finding.site.module for _, module in watch.named_modules())
-        or any(tensor is finding.state for tensor in watch.state())
+        if any(module is harm.finding.site.module for _, module in watch.named_modules())
+        or any(tensor is harm.finding.state for tensor in watch.state())
     ]
     harm.steps = {**harm.steps, **{w: others[w] for w in holders if w not in harm.steps}}
     return list(dict.fromkeys([*holders, *harm.steps]))

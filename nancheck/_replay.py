@@ -12,7 +12,8 @@ from torch import Tensor, nn
 
 from nancheck import _torch
 from nancheck._diagnosis import search
-from nancheck._diagnosis.diagnose import diagnose, from_origin
+from nancheck._diagnosis.diagnose import diagnose
+from nancheck._diagnosis.explain import from_origin
 from nancheck._diagnosis.finding import Finding
 from nancheck._diagnosis.replay import HarmNotRepeated, Unavailable
 from nancheck._incident import Incident
@@ -49,7 +50,7 @@ def replay(incident_directory: str | os.PathLike[str], model: nn.Module) -> Inci
     original, absence = read_incident(folder)
     if absence is not None or not (folder / "step").is_dir():
         reason = absence or "they were removed, or the run could not finish writing them"
-        raise ValueError(as_text(f"nancheck.replay: {folder} holds no tensors: {reason}"))
+        raise _refusal(f"{folder} holds no tensors: {reason}")
     path = folder / "step/step.json"
     document, tensors = STEP.read(path), read_tensors(folder / "step/tensors.pt")
 
@@ -59,10 +60,8 @@ def replay(incident_directory: str | os.PathLike[str], model: nn.Module) -> Inci
             watch = undo.enter_context(watching_aside(model))
             harm, left_out = _read_harm(document, tensors, watch, original.step)
         except UnfitModelError as error:
-            message = (
-                f"nancheck.replay: this is not the model that {folder} was saved from: {error}"
-            )
-            raise ValueError(as_text(message)) from None
+            message = f"this is not the model that {folder} was saved from: {error}"
+            raise _refusal(message) from None
         except _MALFORMED as error:
             cause = f"it is damaged, or does not go with tensors.pt ({error!r:.200})"
             raise UnreadableFileError(path, cause) from None
@@ -72,11 +71,14 @@ def replay(incident_directory: str | os.PathLike[str], model: nn.Module) -> Inci
             finding = _finding_for(harm)
         except Unavailable as reason:
             without = f"; it was saved without {left_out[0]}" if left_out else ""
-            message = f"nancheck.replay: the step cannot be replayed: {reason}{without}"
-            raise ValueError(as_text(message)) from None
+            raise _refusal(f"the step cannot be replayed: {reason}{without}") from None
         if finding is None:
             return None
         return replace(build_incident(harm, finding, watch, False), rank=original.rank)
+
+
+def _refusal(message: str) -> ValueError:
+    return ValueError(as_text(f"nancheck.replay: {message}"))
 
 
 def _lend_state(

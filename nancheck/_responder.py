@@ -27,12 +27,9 @@ from nancheck._watch.weights import find_damage
 _PATIENCE = 8
 _MAX_SYMPTOMS = 4096
 _OFTEN_HARMLESS = (Sign.OUTPUT, Sign.BUFFER)
-_symptom = contained("looking at a harm")(evidence.symptom)
 
 
 class Responder:
-    """One model's policy, and what has happened to it so far."""
-
     def __init__(
         self, policy: Policy, strikes: Strikes, snapshots: Snapshots, archive: Archive | None
     ) -> None:
@@ -71,7 +68,7 @@ class Responder:
         self.incidents.append(incident)
 
     def investigate(self, harm: Harm) -> bool:
-        return bool(self._is_worth_a_look(harm) and self._is_incident(harm))
+        return self._is_worth_a_look(harm) and self._is_incident(harm)
 
     def resolve(self, scene: Scene, harms: list[Harm]) -> Outcome:
         recording, team = scene.recording, scene.team
@@ -97,7 +94,7 @@ class Responder:
     def _is_worth_a_look(self, harm: Harm) -> bool:
         if harm.finding is not None:
             return True
-        harm.symptom = _symptom(harm) or harm.sign
+        harm.symptom = evidence.symptom(harm) or harm.sign
         if len(self._fruitless) > _MAX_SYMPTOMS:
             self._fruitless.clear()
         # Harm that an update would apply is never waved through to save time.

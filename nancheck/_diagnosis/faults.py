@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 import torch
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from nancheck._diagnosis.finding import Fault
@@ -12,15 +13,7 @@ from nancheck._watch.weights import Damage
 
 _LOGS = {"log", "log2", "log10", "log1p", "logit", "xlogy", "logdet", "linalg_slogdet"}
 _ROOTS = {"sqrt", "rsqrt", "pow", "foreach_sqrt"}
-_NORMS = {
-    "linalg_vector_norm",
-    "norm",
-    "std",
-    "std_mean",
-    "cdist_forward",
-    "hypot",
-    "euclidean_dist",
-}
+_NORMS = {"norm", "linalg_vector_norm", "hypot", "cdist_forward", "euclidean_dist"}
 _DIVISIONS = {"div", "reciprocal", "rsqrt", "addcdiv", "fmod", "remainder", "foreach_div"}
 _BOUNDED = {"acos", "asin", "atanh", "acosh", "erfinv"}
 _AVERAGES = {"mean", "nanmean", "median"}
@@ -88,7 +81,8 @@ def _in_derivative(origin: Origin) -> Fault:
         return Fault.REPEATED_VALUES
     if op in _BOUNDED or op in ("atan2", "angle"):
         return Fault.SLOPE_AT_EDGE
-    if op in _ROOTS | _NORMS and place.output is not None and place.output.stats.zeros:
+    ends_in_root = op in _ROOTS | _NORMS or op in ("std", "std_mean")
+    if ends_in_root and place.output is not None and place.output.stats.zeros:
         return Fault.ROOT_AT_ZERO
     if op in _DIVISIONS | _LOGS and place.inputs and place.inputs[-1].stats.absmin < 1:
         return Fault.SMALL_DIVISOR
@@ -111,6 +105,10 @@ def may_read_a_variance(origin: Origin) -> bool:
     op = origin.place.op or ""
     forward = origin.source is Source.BORN and origin.derivative is None
     return forward and bool(origin.values.stats.nan) and any(s in op for s in _VARIANCE_READERS)
+
+
+def classify_state(tensor: Tensor) -> Fault:
+    return Fault.BAD_WEIGHT if isinstance(tensor, nn.Parameter) else Fault.BAD_BUFFER
 
 
 def classify_update(damage: list[Damage], optimizer: Optimizer, largest_gradient: float) -> Fault:

@@ -1,4 +1,4 @@
-"""Traces code that no watch knows, and says what an origin in it amounts to."""
+"""Traces code that no watch knows."""
 
 import weakref
 from collections.abc import Iterator
@@ -9,11 +9,8 @@ import torch
 from torch import nn
 
 from nancheck import _torch
-from nancheck._diagnosis import faults
-from nancheck._diagnosis.diagnose import _negative_variance
-from nancheck._diagnosis.finding import Fault, Finding
 from nancheck._diagnosis.invocation import Invocation
-from nancheck._diagnosis.origin import Operand, Origin, Place, Source
+from nancheck._diagnosis.origin import Operand, Origin, Place
 from nancheck._diagnosis.places import Places
 from nancheck._diagnosis.sandbox import Sandbox
 from nancheck._diagnosis.taint import Labels, storage_of
@@ -90,7 +87,7 @@ class LiveTracer(Tracer):
         if (labels := self.taints.labels_of(tensor)) is not None:
             # A data set or an embedding is read in every step, and does harm only in one.
             origin = self._found_in.get(storage)
-            if origin is not None and _reads_only_data(reader) and _is_later(reader, origin.place):
+            if origin is not None and reads_only_data(reader) and _is_later(reader, origin.place):
                 origin.place = reader
             return labels
         for state in self._possible_state(tensor):
@@ -112,41 +109,11 @@ class LiveTracer(Tracer):
                 yield from (*model.parameters(), *model.buffers())
 
 
-def finding_for(origin: Origin) -> Finding:
-    fault = None
-    if origin.deliberate and not origin.values.stats.nan and origin.surfaced is not None:
-        values = origin.surfaced.output or origin.values
-        origin = Origin(Source.BORN, origin.surfaced, values, from_mask=origin)
-        fault = Fault.MASKED_LABEL
-    place, stretch = origin.place, origin.place.entry
-    line = Site(place.site.filename, place.site.lineno)
-    if variance := _negative_variance(origin):
-        finding = variance
-    elif origin.source in (Source.BORN, Source.WRITTEN):
-        outside = stretch.phase if isinstance(stretch, Stretch) else None
-        phase: Phase | None = "forward" if place.site.module is not None else outside
-        phase = phase if origin.derivative is None else "backward"
-        finding = Finding(phase, fault or faults.classify(origin), place.site, place.op)
-        if place.op is None:
-            finding.notes.append("the forward operation of this derivative was not traced")
-    elif origin.state is not None:
-        fault = Fault.BAD_WEIGHT if isinstance(origin.state, nn.Parameter) else Fault.BAD_BUFFER
-        notes = ["it was already non-finite when this line read it"]
-        finding = Finding("state", fault, line, state=origin.state, notes=notes)
-    elif origin.source is Source.FOREIGN and _reads_only_data(place):
-        finding = Finding("input", Fault.BAD_DATA, line)
-    else:
-        notes = ["this line read it, and no traced operation wrote it"]
-        finding = Finding(None, site=line, notes=notes)
-    finding.origin = origin
-    return finding
-
-
 def _is_later(place: Place, other: Place) -> bool:
     first, second = other.entry, place.entry
     return isinstance(first, Stretch) and isinstance(second, Stretch) and second.step > first.step
 
 
-def _reads_only_data(place: Place) -> bool:
+def reads_only_data(place: Place) -> bool:
     """Later in a step, an old tensor may as well be a gradient or an optimizer's state."""
     return isinstance(place.entry, Stretch) and place.entry.phase in ("forward", "loss")

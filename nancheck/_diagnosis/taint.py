@@ -68,12 +68,10 @@ class Taints:
             earliest, labels = present[0], present[0] if len(present) == 1 else labels
         else:
             earliest = labels
-        if not isinstance(labels, Tensor) and (
-            rest is None or (rest[0] == labels and rest[1] is None)
-        ):
+        earlier, elements = rest or (earliest, None)
+        if not isinstance(labels, Tensor) and labels == earlier and elements is None:
             self._labels[storage] = labels, None
             return
-        earlier, elements = rest or (earliest, None)
         if elements is None:
             size = storage.nbytes() // tensor.element_size()
             elements = torch.full((size,), earlier, dtype=torch.int32, device=tensor.device)

@@ -22,7 +22,7 @@ class Claim(NamedTuple):
     unexplained: bool  # the operation is not known
     rank: int
     incident: Incident
-    models: tuple[int, ...] = ()  # that it concerns, numbered among those in the step
+    models: tuple[int, ...]  # that it concerns, numbered among those in the step
 
 
 def claim_of(harm: Harm, incident: Incident, rank: int, models: tuple[int, ...]) -> Claim:

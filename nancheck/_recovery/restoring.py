@@ -13,9 +13,8 @@ def is_damaged(watch: Watch, incident: Incident, harms: list[Harm]) -> bool:
     """Whether this rank's state would be damaged even without the step."""
     if incident.phase in ("state", "optimizer"):
         # A rare row that began as NaN is in every snapshot too, so only its batches are skipped.
-        trained_with = (
-            incident.tensor in watch.damaged_at_start and watch.last_clean_sweep is not None
-        )
+        from_the_start = incident.tensor in watch.damaged_at_start
+        trained_with = from_the_start and watch.last_clean_sweep is not None
         return not trained_with or any(harm.damage for harm in harms)
     for harm in harms:
         if harm.damage or (harm.recording and not harm.recording.can_restore(harm.buffers)):
@@ -36,8 +35,8 @@ def accept_damage(scene: Scene) -> None:
 
 def undo_step(scene: Scene, harms: list[Harm], *, damage_stays: bool) -> None:
     """Unless `damage_stays`, damage that this does not undo is found again at the next step."""
-    recordings = [scene.recording] if scene.ends_step or damage_stays else []
-    for recording in filter(None, recordings):
+    recording = scene.recording
+    if recording is not None and (scene.ends_step or damage_stays):
         for snapshot in filter(None, recording.snapshots.values()):
             snapshot.restore()
         calls.rewind_waiting_calls(recording)
@@ -46,12 +45,12 @@ def undo_step(scene: Scene, harms: list[Harm], *, damage_stays: bool) -> None:
         watch.buffers.note_restored()
         if watch.known_damage is not None and not damage_stays:
             watch.known_damage.forget(damage for harm in harms for damage in harm.damage)
-        if scene.can_drop and watch.savepoint and watch.savepoint[0] == watch.counter.rounds:
-            watch.savepoint[1].restore()
-            watch.savepoint = None
         if scene.can_drop:
+            if watch.savepoint and watch.savepoint[0] == watch.counter.rounds:
+                watch.savepoint[1].restore()
+                watch.savepoint = None
             watch.dropped_round = watch.counter.rounds
             for callback in watch.on_dropped:
                 callback(step)
-        if scene.can_drop or scene.recording is None:
+        if scene.can_drop or recording is None:
             watch.stale_gradients = StaleGradients(watch.trained_parameters())

@@ -12,8 +12,9 @@ from torch.compiler import is_dynamo_compiling
 
 from nancheck import _torch
 from nancheck._diagnosis import faults
+from nancheck._diagnosis.explain import finding_for
 from nancheck._diagnosis.finding import Finding
-from nancheck._diagnosis.live import LiveTracer, finding_for
+from nancheck._diagnosis.live import LiveTracer
 from nancheck._diagnosis.origin import Origin, Source
 from nancheck._diagnosis.repeat import KeptCall
 from nancheck._faults import contained, logger

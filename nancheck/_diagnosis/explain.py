@@ -1,0 +1,177 @@
+"""Says what an origin amounts to: its phase, its kind of fault, and its place."""
+
+import inspect
+from typing import Any
+
+from nancheck._diagnosis import faults
+from nancheck._diagnosis.fallback import from_records
+from nancheck._diagnosis.finding import Fault, Finding
+from nancheck._diagnosis.live import Stretch, reads_only_data
+from nancheck._diagnosis.origin import Origin, Source
+from nancheck._incident import Phase
+from nancheck._ops.table import read_stats
+from nancheck._watch.harm import Harm, Sign
+from nancheck._watch.recording import Recording
+from nancheck._watch.sites import Site
+from nancheck._watch.tape import Call, Entry, Given, Kind
+from nancheck._watch.trees import leaves, spell
+from nancheck._watch.weights import Damage
+
+
+def from_origin(origin: Origin, harm: Harm) -> Finding:
+    """For the replay of a watched step."""
+    assert harm.recording is not None
+    origin, fault = _blamed(origin)
+    if fault is not None:
+        finding = _negative_variance(origin) or _in_step(origin, fault, harm)
+    elif origin.source is Source.STATE and (state := origin.state) is not None:
+        damage = [Damage(state, None, origin.values.stats)]
+        finding = Finding("state", faults.classify_state(state), state=state, damage=damage)
+    elif origin.source is Source.GIVEN:
+        finding = _from_input(origin, harm)
+    else:
+        finding = _from_unseen_code(origin, harm)
+    finding.origin = origin
+    entry = origin.given.source if origin.given else origin.place.entry
+    if finding.phase not in ("clip", "state"):
+        finding.micro_batch = _micro_batch(harm.recording, entry)
+    return finding
+
+
+def finding_for(origin: Origin) -> Finding:
+    """For code that a LiveTracer has traced."""
+    origin, fault = _blamed(origin)
+    place, line = origin.place, _line(origin.place.site)
+    if variance := _negative_variance(origin):
+        finding = variance
+    elif fault is not None:
+        outside = place.entry.phase if isinstance(place.entry, Stretch) else None
+        finding = _at_operation(origin, fault, outside)
+        if place.op is None:
+            finding.notes.append("the forward operation of this derivative was not traced")
+    elif (state := origin.state) is not None:
+        notes = ["it was already non-finite when this line read it"]
+        finding = Finding("state", faults.classify_state(state), line, state=state, notes=notes)
+    elif origin.source is Source.FOREIGN and reads_only_data(place):
+        finding = Finding("input", Fault.BAD_DATA, line)
+    else:
+        notes = ["this line read it, and no traced operation wrote it"]
+        finding = Finding(None, site=line, notes=notes)
+    finding.origin = origin
+    return finding
+
+
+def _blamed(origin: Origin) -> tuple[Origin, Fault | None]:
+    """The origin to report and, if it is an operation, the fault of that."""
+    if origin.deliberate and not origin.values.stats.nan and origin.surfaced is not None:
+        # An inf written on purpose is no origin, so blame what made it the whole result.
+        values = origin.surfaced.output or origin.values
+        return Origin(Source.BORN, origin.surfaced, values, from_mask=origin), Fault.MASKED_LABEL
+    made = origin.source in (Source.BORN, Source.WRITTEN)
+    return origin, faults.classify(origin) if made else None
+
+
+def _line(site: Site) -> Site:
+    return site._replace(module=None)
+
+
+def _at_operation(origin: Origin, fault: Fault, outside: Phase | None) -> Finding:
+    """`outside` is the phase of forward code that runs in no module."""
+    place = origin.place
+    forward: Phase | None = "forward" if place.site.module is not None else outside
+    phase: Phase | None = forward if origin.derivative is None else "backward"
+    return Finding(phase, fault, place.site, place.op, samples=origin.samples)
+
+
+def _in_step(origin: Origin, fault: Fault, harm: Harm) -> Finding:
+    place = origin.place
+    if fault is Fault.CONSTANT and place.entry.kind is Kind.CLIP:
+        fault = Fault.INFINITE_LIMIT
+    clips = origin.derivative is None and _is_clipping(origin, place.entry, harm)
+    finding = _at_operation(origin, fault, "clip" if clips else "loss")
+    if origin.state is not None and origin.derivative is not None:
+        finding.state, finding.op = origin.state, origin.derivative.op
+        finding.notes.append("it was born where this parameter's gradients are added up")
+    elif place.op is None:
+        finding.notes.append("the forward operation of the failing derivative was not identified")
+    return finding
+
+
+def _is_clipping(origin: Origin, entry: Entry, harm: Harm) -> bool:
+    if harm.sign is not Sign.GRADIENT or harm.recording is None:
+        return origin.touches_gradients
+    entries = harm.recording.tape.entries
+    position = entries.index(entry)
+    backwards = [index for index, other in enumerate(entries) if other.kind is Kind.BACKWARD]
+    after_all = bool(backwards) and position > backwards[-1]
+    return after_all or entry.kind is Kind.CLIP or origin.touches_gradients
+
+
+def _negative_variance(origin: Origin) -> Finding | None:
+    module = origin.place.site.module
+    if module is None or not faults.may_read_a_variance(origin):
+        return None
+    if module.training and "norm" in (origin.place.op or ""):
+        return None  # it used the batch's own variance
+    for name, buffer in module.named_buffers(recurse=False):
+        stats = read_stats([buffer])[0]
+        if "var" in name and stats.min < 0:
+            site = _line(origin.place.site)
+            damage = [Damage(buffer, None, stats)]
+            fault = Fault.NEGATIVE_VARIANCE
+            return Finding("state", fault, site, origin.place.op, state=buffer, damage=damage)
+    return None
+
+
+def _from_input(origin: Origin, harm: Harm) -> Finding:
+    given = origin.given
+    entry = given.source if given and given.source else origin.place.entry
+    site = _line(entry.site)
+    if _is_clipping(origin, entry, harm):
+        note = "it was in a tensor that this line applied to the gradients"
+        return Finding("clip", site=site, notes=[note])
+    if entry.site.module is not None and isinstance(entry, Call):
+        note = "it was in this line's arguments, which come from the batch or from the lines above"
+        return Finding(None, site=site, notes=[note])
+    name = None if given is None else _input_name(entry, given)
+    return Finding("input", Fault.BAD_DATA, site, input_name=name, samples=origin.samples)
+
+
+def _input_name(entry: Entry, given: Given) -> str | None:
+    if not isinstance(entry, Call):
+        return None
+    module: Any = entry.function
+    args, kwargs = entry.arguments
+    try:
+        arguments = inspect.signature(module.forward).bind(*args, **kwargs).arguments
+    except (TypeError, ValueError):
+        arguments = {"args": args, **kwargs}
+    for name, argument in arguments.items():
+        for path, leaf in leaves(argument, objects=True, stop_at=Given):
+            if leaf is given:
+                return name + spell(path)
+    return None
+
+
+def _from_unseen_code(origin: Origin, harm: Harm) -> Finding:
+    site = origin.place.site
+    if origin.given is not None:
+        what = "code that it does not see (compiled, scripted, or outside with outside=False)"
+        return from_records(harm, f"the value came to nancheck from {what}")
+    if origin.source is Source.FOREIGN:
+        note = "this line read it from a tensor that is no input, parameter or buffer of the model"
+        return Finding(None, site=_line(site), notes=[note])
+    note = "no torch operation wrote it: a custom kernel did, or the memory was never written"
+    if origin.stayed_in_module and origin.place.entry.kind is Kind.CALL:
+        return Finding("forward", site=Site(module=site.module), notes=[note])
+    return Finding(None, site=_line(site), notes=[f"{note}; this line read it"])
+
+
+def _micro_batch(recording: Recording, entry: Entry | None) -> tuple[int, int] | None:
+    """A micro-batch begins with the first call after a backward pass."""
+    number, found = 1, None
+    for other in recording.tape.entries:
+        number += isinstance(other, Call) and other.after_backward
+        if other is entry:
+            found = number
+    return (found, number) if found and number > 1 else None

@@ -1,0 +1,139 @@
+"""The finding that the live records prove by themselves, when no replay has the answer."""
+
+from dataclasses import dataclass, field
+
+from torch import distributed, nn
+
+from nancheck._diagnosis.evidence import any_nonfinite, by_visit, is_outermost, is_spoiled
+from nancheck._diagnosis.finding import Fault, Finding
+from nancheck._watch.groups import own_rank
+from nancheck._watch.harm import Harm, Sign
+from nancheck._watch.records import RecordLog, Role, Visit
+from nancheck._watch.sites import Site
+from nancheck._watch.tape import Given, Value
+from nancheck._watch.trees import leaves
+from nancheck._watch.weights import find_damage
+
+# Beside finite values as large as this, a -inf is taken for an overflow and not for a mask.
+_NEAR_OVERFLOW = 1e4
+
+
+@dataclass
+class _Node:
+    visit: Visit
+    bad_input: bool = False
+    bad_output: bool = False
+    children: list["_Node"] = field(default_factory=list)
+
+    @property
+    def gave_birth(self) -> bool:
+        return self.bad_output and not self.bad_input
+
+
+def _call_trees(log: RecordLog) -> list[_Node]:
+    """Outputs are recorded as modules return, so a module's children come before it."""
+    records = by_visit(log)
+    started = {key: position for position, key in enumerate(records)}
+    finished: list[tuple[int, _Node]] = []
+    for (role, visit), outputs in records.items():
+        if role is not Role.OUTPUT:
+            continue
+        inputs = records.get((Role.INPUT, visit), [])
+        masked = any(record.neginf for record in inputs)
+        overflowed = not masked and any(r.neginf and r.absmax > _NEAR_OVERFLOW for r in outputs)
+        bad_output = any(map(is_spoiled, outputs)) or overflowed
+        node = _Node(visit, any(map(is_spoiled, inputs)), bad_output)
+        start = started.get((Role.INPUT, visit), -1)
+        inside = set(visit.module.modules())
+        while finished and finished[-1][0] > start and finished[-1][1].visit.call is visit.call:
+            child = finished[-1][1].visit.module
+            if start < 0 and (child not in inside or child is visit.module):
+                break
+            node.children.insert(0, finished.pop()[1])
+        finished.append((started[role, visit], node))
+    return [node for _, node in finished]
+
+
+def _birthplace(node: _Node) -> _Node:
+    """Descend while exactly one child turned finite inputs into a spoiled output."""
+    births = [child for child in node.children if child.gave_birth]
+    first_bad = next((c for c in node.children if c.bad_output or c.bad_input), None)
+    return _birthplace(births[0]) if len(births) == 1 and births[0] is first_bad else node
+
+
+def from_records(harm: Harm, reason: str) -> Finding:
+    """`reason` says why no replay has the answer."""
+    finding = _read(harm)
+    finding.notes.append(f"the operation is not known, because {reason}")
+    return finding
+
+
+def _read(harm: Harm) -> Finding:
+    log = harm.recording.log if harm.recording else RecordLog()
+    trees = _call_trees(log)
+    bad = [tree for tree in trees if tree.bad_output]
+    # A call that backward never reached is the less likely source.
+    root = max(bad, key=lambda tree: tree.visit.call.got_gradient, default=None)
+    if root is None:
+        if trees:
+            return _after_finite_outputs(harm, log)
+        return _damaged_state(harm, None) or Finding(None)
+    node = _birthplace(root)
+    if node is root and root.bad_input:
+        return _from_inputs(harm, root)
+    if state := _damaged_state(harm, node.visit.module):
+        return state
+    if harm.recording is not None and harm.recording.weights_moved:
+        return Finding(None, notes=["parameters were written to during the step"])
+    leaf = next(node.visit.module.children(), None) is None
+    all_recorded = node.visit.call.deep and bool(node.children)
+    exact = leaf or (all_recorded and not any(child.gave_birth for child in node.children))
+    if node is root and not exact:
+        note = "the model took finite inputs and returned non-finite values"
+        return Finding("forward", notes=[note])
+    note = "this module took finite inputs and returned non-finite values"
+    inside = "" if exact else "; they may have been born in a module inside it"
+    return Finding("forward", site=Site(module=node.visit.module), notes=[note + inside])
+
+
+def _from_inputs(harm: Harm, root: _Node) -> Finding:
+    call = root.visit.call
+    values = (v for _, v in leaves(call.arguments, objects=True, stop_at=Value))
+    given = all(isinstance(v, Given) and not v.computed for v in values if isinstance(v, Value))
+    in_graph = harm.recording is not None and harm.recording.in_graph
+    if given and not in_graph and (not root.children or root.children[0].bad_input):
+        return Finding("input", Fault.BAD_DATA, call.site._replace(module=None))
+    return Finding(None, notes=["the model's inputs and outputs both held non-finite values"])
+
+
+def _damaged_state(harm: Harm, module: nn.Module | None) -> Finding | None:
+    parameters = [p for watch in harm.steps for p in watch.parameters()]
+    found = find_damage(parameters if module is None else module.parameters(), ())
+    damage = [d for d in found if is_spoiled(d.stats)]
+    if not damage:
+        return None
+    return Finding("state", Fault.BAD_WEIGHT, state=damage[0].tensor, damage=damage)
+
+
+def _after_finite_outputs(harm: Harm, log: RecordLog) -> Finding:
+    if harm.sign not in (Sign.GRADIENT, Sign.SKIP):
+        return Finding(None, notes=["the model's outputs held no NaN or +inf"])
+    spoiled = [
+        visit
+        for (role, visit), records in by_visit(log).items()
+        if role is Role.GRADIENT and any_nonfinite(records)
+    ]
+    if not spoiled:
+        note = "every recorded output and gradient was finite"
+        if _has_other_ranks() and not any(watch.team.stages for watch in harm.steps):
+            note += ", so the value may have come from another rank"
+        return Finding(None, notes=[note])
+    if any(v.call is spoiled[0].call and is_outermost(v) for v in spoiled):
+        note = "the gradient was already non-finite when it came back from the code after the model"
+        return Finding(None, notes=[note])
+    note = "a finite gradient entered the model, and turned non-finite inside"
+    return Finding("backward", notes=[note])
+
+
+def _has_other_ranks() -> bool:
+    return own_rank() is not None and distributed.get_world_size() > 1
