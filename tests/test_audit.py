@@ -329,3 +329,9 @@ def test_bad_arguments(words, arguments):
     model = gain(1)
     with pytest.raises((TypeError, ValueError), match=f"nancheck.audit: .*{words}"):
         nancheck.audit(**{"model": model, "run": lambda: model(ONES), **arguments})
+
+
+@pytest.mark.parametrize("fill", [0, -2e4])
+def test_a_sparse_value(fill):
+    sparse = Fn(lambda x: (x.masked_fill(CAUSAL, fill).to_sparse() * 0.5).to_dense())
+    assert audited(nn.Sequential(gain(1), sparse, gain(1e5))).modules[-1] == "2"

@@ -8,7 +8,7 @@ from torch import Tensor, UntypedStorage
 
 from nancheck._diagnosis.faults import is_product
 from nancheck._diagnosis.origin import is_constant
-from nancheck._diagnosis.taint import storage_of
+from nancheck._diagnosis.taint import fills_storage, storage_of
 from nancheck._ops.record import Stats
 from nancheck._watch.sites import Site
 
@@ -39,7 +39,7 @@ class Masks:
         storage = storage_of(tensor)
         if storage is not None and mask is not None:
             self._masks[storage] = mask
-        elif storage is not None and tensor.nbytes >= storage.nbytes():
+        elif storage is not None and fills_storage(tensor, storage):
             self._masks.pop(storage, None)
 
     def meet(self, tensor: Tensor, stats: Stats) -> None:

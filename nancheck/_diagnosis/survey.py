@@ -96,7 +96,8 @@ class Survey(Widening):
                 stats = self._stats_of(tensor)
                 if tensor.dtype == self.dtype and stats.nonfinite:
                     self._note_nonfinite(tensor, stats, inputs)
-                self._note(tensor, stats, self._masks.in_result(op, inputs, constants, stats))
+                mask = self._masks.in_result(op, inputs, constants, stats)
+                self._note(tensor, stats, mask if is_plain(tensor) else None)
         return result
 
     def _note_nonfinite(self, tensor: Tensor, stats: Stats, inputs: list[Tensor]) -> None:

@@ -21,7 +21,7 @@ def storage_of(tensor: Tensor) -> UntypedStorage | None:
         return None
 
 
-def _fills_storage(tensor: Tensor, storage: UntypedStorage) -> bool:
+def fills_storage(tensor: Tensor, storage: UntypedStorage) -> bool:
     return not is_plain(tensor) or tensor.nbytes >= storage.nbytes()
 
 
@@ -62,7 +62,7 @@ class Taints:
         storage = storage_of(tensor)
         if storage is None:
             return
-        rest = None if _fills_storage(tensor, storage) else self._labels.get(storage)
+        rest = None if fills_storage(tensor, storage) else self._labels.get(storage)
         if isinstance(labels, Tensor):
             present = labels[~tensor.isfinite()].unique().tolist()
             earliest, labels = present[0], present[0] if len(present) == 1 else labels
@@ -82,5 +82,5 @@ class Taints:
 
     def clear(self, tensor: Tensor) -> None:
         storage = storage_of(tensor)
-        if storage is not None and storage in self._labels and _fills_storage(tensor, storage):
+        if storage is not None and storage in self._labels and fills_storage(tensor, storage):
             del self._labels[storage]
