@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from loops import INF, NAN, Fn, Net, sgd, step, watch, where
+from loops import INF, NAN, Fn, Net, here, sgd, step, watch, where
 from torch import nn
 
 import nancheck
@@ -249,6 +249,21 @@ def test_a_tracer_that_runs_out_of_memory_leaves_the_block(monkeypatch):
     step(model, optimizer)
     assert where(monitor) == (1, "forward", "blocks.1", None)
     assert "ran out of memory" in str(monitor.incidents[0])
+
+
+def test_a_spiral_is_reported_although_its_earlier_skips_cannot_be_replayed(monkeypatch):
+    def run(replay, *args):
+        if replay.recording.scale > 1:
+            raise torch.OutOfMemoryError("no room")
+        whole_run(replay, *args)
+
+    whole_run = Replay.run
+    monkeypatch.setattr(Replay, "run", run)
+    model = nn.Sequential(nn.Linear(4, 4), Fn(lambda x: x + (x - x).sqrt()))
+    optimizer, scaler, monitor = sgd(model), torch.amp.GradScaler(here(), 4.0), watch(model)
+    for _ in range(4):
+        step(model, optimizer, scaler=scaler)
+    assert where(monitor) == (2, "backward", "1", "sqrt")
 
 
 def test_a_replay_that_fails_elsewhere_is_not_believed():

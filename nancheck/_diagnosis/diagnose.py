@@ -6,7 +6,7 @@ from nancheck._diagnosis import evidence, faults, search
 from nancheck._diagnosis.explain import from_origin
 from nancheck._diagnosis.fallback import from_records
 from nancheck._diagnosis.finding import Fault, Finding
-from nancheck._diagnosis.replay import Unavailable
+from nancheck._diagnosis.replay import CANNOT_REPLAY, Unavailable
 from nancheck._faults import contain
 from nancheck._ops.table import read_stats
 from nancheck._watch.harm import LOWEST_SCALE, Harm, Sign
@@ -61,7 +61,7 @@ def _first_skip_with_cause(harm: Harm, finding: Finding) -> int | None:
             break
         try:
             earlier = search.origin_at_lowest_scale(recording, harm.checked)
-        except Unavailable:
+        except CANNOT_REPLAY:
             continue
         if earlier is not None and earlier.cause == finding.origin.cause:
             return step
