@@ -89,7 +89,8 @@ class _Detector(LiveTracer):
         self._progress = Progress()
         self._stores = False  # the running operation writes to memory from before the block
         self._stored = WeakSet[Origin]()
-        self._outcome: list[Any] = []  # what the running operation returned or raised
+        self._returned: tuple[Any, ...] = ()  # by the running operation, once it has
+        self._raised: Exception | None = None
 
     @_torch.never_compiled
     def __torch_dispatch__(
@@ -118,23 +119,26 @@ class _Detector(LiveTracer):
         try:
             return super()._trace_whole(invocation)
         except Exception as error:
-            if any(outcome is error for outcome in self._outcome):
+            if error is self._raised:
                 raise
             contain(error, "tracing an operation")
-            return self._outcome[0] if self._outcome else invocation.run()
+            if self._raised is not None:
+                raise self._raised from None
+            return self._returned[0] if self._returned else invocation.run()
         finally:
-            self._outcome.clear()
+            self._returned, self._raised = (), None
 
     def _run(self, invocation: Invocation) -> Any:
         try:
-            self._outcome.append(super()._run(invocation))
+            result = super()._run(invocation)
         except Exception as error:
-            self._outcome.append(error)
+            self._raised = error
             # `multinomial` and `binary_cross_entropy` refuse a NaN, and cannot say where it began.
             accidents = filter(_is_accident, self._origins_in(invocation.tensors))
             self._raise_for(accidents, f"it reached `{invocation.name}`, which raised")
             raise
-        return self._outcome[0]
+        self._returned = (result,)
+        return result
 
     def _before(self, invocation: Invocation, place: Place, forward: Place | None) -> None:
         callers, progress = Callers.find(), self._progress

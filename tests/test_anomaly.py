@@ -275,6 +275,17 @@ def test_a_transformers_results_stay_bit_for_bit(mode, autocast):
     torch.testing.assert_close(run(nancheck.detect_anomaly()), expected, rtol=0, atol=0)
 
 
+def test_random_numbers_stay_where_their_count_depends_on_a_mask():
+    def run(context):
+        reseed()
+        with context:
+            weights = F.rrelu(torch.randn(4, 4).masked_fill(CAUSAL, -INF), training=True).softmax(1)
+        return weights, torch.rand(1)
+
+    expected = run(contextlib.nullcontext())
+    torch.testing.assert_close(run(nancheck.detect_anomaly()), expected, rtol=0, atol=0)
+
+
 def test_inference_mode():
     model = nn.Sequential(nn.Linear(4, 4), Fn(lambda x: (x + 1e5).half()))
     with torch.inference_mode():
@@ -318,6 +329,13 @@ def test_a_fault_in_nancheck_costs_a_warning(monkeypatch, caplog):
         result = torch.tensor([1.0, -INF]).add_(1)
     assert result.tolist() == [2, -INF]
     assert "nancheck failed while tracing an operation" in caplog.text
+
+
+def test_a_fault_in_nancheck_does_not_swallow_an_operations_error(monkeypatch):
+    monkeypatch.setattr(_faults, "_STRICT", False)
+    monkeypatch.setattr(_anomaly._Detector, "_origins_in", None)
+    with pytest.raises(RuntimeError, match=r"^The size of tensor a"), nancheck.detect_anomaly():
+        torch.ones(2) + torch.ones(3)
 
 
 def test_one_object_serves_many_blocks_and_decorates():

@@ -42,6 +42,15 @@ class Experiment:
 
     def labels(self, outputs: list[Tensor], origins: list[Origin]) -> list[Tensor]:
         """One tensor of origin indices for each output. `origins` is in order of rank."""
+        # How many random numbers an operation draws may depend on its inputs, as rrelu's does.
+        after = None if self._random is None else self._invocation.random_state()
+        try:
+            return self._find_labels(outputs, origins)
+        finally:
+            if after is not None:
+                after.restore()
+
+    def _find_labels(self, outputs: list[Tensor], origins: list[Origin]) -> list[Tensor]:
         accidents = [origin for origin in origins if not origin.deliberate]
         anyway = [~t.isfinite() for t in self._run(None)]
         # What no origin explains alone needed several together.
