@@ -10,7 +10,7 @@ from torch import Tensor
 
 from nancheck import _torch
 from nancheck._ops.pieces import is_plain
-from nancheck._watch.ambient import RandomState
+from nancheck._watch.ambient import RandomState, accelerators
 
 COLLECTIVES = ("c10d", "_c10d_functional", "_c10d_functional_autograd", "c10d_functional")
 # What their results hold was in that memory already.
@@ -84,10 +84,6 @@ class Invocation:
         """Nested tensors and subclasses have their own rules for the whole operator."""
         kernel = _kernel_of(self.operator)
         return kernel if kernel is not None and all(map(is_plain, self.tensors)) else None
-
-
-def accelerators(devices: Iterable[torch.device]) -> set[torch.device]:
-    return {device for device in devices if device.type not in ("cpu", "meta")}
 
 
 def real(tensors: Iterable[Tensor]) -> list[Tensor]:

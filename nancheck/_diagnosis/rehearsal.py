@@ -5,9 +5,8 @@ from contextlib import contextmanager
 
 from torch import nn
 
-from nancheck._diagnosis.invocation import accelerators
 from nancheck._diagnosis.sandbox import Sandbox
-from nancheck._watch.ambient import RandomState
+from nancheck._watch.ambient import RandomState, accelerators
 from nancheck._watch.buffers import Snapshot
 from nancheck._watch.noting import ModeHidden
 from nancheck._watch.threads import traffic

@@ -8,23 +8,22 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from nancheck._diagnosis.invocation import accelerators
 from nancheck._diagnosis.live import LiveTracer
 from nancheck._diagnosis.rehearsal import rehearsing
 from nancheck._diagnosis.sandbox import writable_alias
 from nancheck._diagnosis.unsharding import is_sharded
 from nancheck._ops.pieces import is_plain
-from nancheck._watch.ambient import Modes, RandomState
+from nancheck._watch.ambient import Modes, RandomState, accelerators
 from nancheck._watch.buffers import Snapshot
+from nancheck._watch.tape import OBJECT_COPY_BYTES
 from nancheck._watch.trees import Copier
 
 _MAX_COPIED_BYTES = 2**28
-_COUNTER_BYTES = 256
 
 
 def _kept(tensor: Tensor, in_object: bool) -> Tensor:
     """Models edit their inputs. Of a KV cache only the counters are worth copying."""
-    limit = _COUNTER_BYTES if in_object else _MAX_COPIED_BYTES
+    limit = OBJECT_COPY_BYTES if in_object else _MAX_COPIED_BYTES
     alias = tensor.detach()
     return alias.clone() if is_plain(tensor) and tensor.nbytes <= limit else alias
 
