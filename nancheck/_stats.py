@@ -12,7 +12,7 @@ from torch import Tensor
 from nancheck import _torch
 from nancheck._ops import cuda, native, plain, scan
 from nancheck._ops.pieces import Piece, UnreadableError, pieces_of
-from nancheck._ops.record import FIELDS, Stats, from_row
+from nancheck._ops.record import FIELDS, NUMEL, Stats, from_row
 
 Key = TypeVar("Key")
 
@@ -34,7 +34,7 @@ def stats(tensor: Any) -> Any:
     Of a DTensor it describes the whole, so every rank of its mesh must make the call.
     """
     if isinstance(tensor, Tensor):
-        return _measure([tensor], None)[0]
+        return _measure_one(tensor)
     if isinstance(tensor, Mapping):
         return dict(zip(tensor, _measure(list(tensor.values()), list(tensor)), strict=True))
     if isinstance(tensor, list | tuple | Iterator | torch.nn.ParameterList):
@@ -44,6 +44,16 @@ def stats(tensor: Any) -> Any:
         "nancheck.stats: expected a tensor, or a list or dict of tensors; "
         f"got {type(tensor).__name__}"
     )
+
+
+@_torch.never_compiled
+def _measure_one(tensor: Tensor) -> Stats:
+    """The general way takes as long as the scan of half a mebibyte."""
+    array = np.empty((1, FIELDS))
+    with _torch.without_torch_function():
+        written = native.rows(array).write(0, tensor)
+    row = array.tolist()[0]
+    return from_row(row) if written and row[NUMEL] < _EXACT else _measure([tensor], None)[0]
 
 
 @_torch.never_compiled

@@ -55,6 +55,16 @@ def test_lengths_around_blocks_and_chunks(dtype, boundary):
 
 
 @all_floats
+@pytest.mark.parametrize("odd", [0.0, -0.0, -0.125, math.nan])
+def test_one_odd_element_in_each_stretch_of_a_block(dtype, odd):
+    stretch = 4096 // dtype.itemsize
+    for position in (0, stretch - 1, 3 * stretch + 5, 8 * stretch - 1, 9 * stretch + 1):
+        values = torch.rand(9 * stretch + 2) + 1
+        values[position], values[2 * stretch] = odd, 0.5
+        assert_describes(nancheck.stats(values.to(dtype)), values.to(dtype))
+
+
+@all_floats
 def test_one_bad_element_is_found_at_any_position(dtype):
     rows = torch.ones(260, 260).fill_diagonal_(math.nan).to(dtype)
     assert {(s.nan, s.min, s.max) for s in nancheck.stats(list(rows))} == {(1, 1.0, 1.0)}

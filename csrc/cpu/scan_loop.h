@@ -22,6 +22,8 @@ class ScanLoop {
   static constexpr int64_t kLanes = Target::kBytes / sizeof(Lane);
   static constexpr int64_t kElementBytes = sizeof(typename Format::Stored);
   static constexpr int64_t kStepBytes = kLanes * kElementBytes;
+  // Long next to the fold that ends it, and an eighth of a block, so that a zero wastes little.
+  static constexpr int64_t kStretchBytes = 4096;
   static constexpr bool kHalfLayout = Format::kMantissa == 10;
 
   // Between these powers of two, a block's largest square neither overflows when summed nor comes
@@ -56,8 +58,9 @@ class ScanLoop {
     sum += values * values;
   }
 
+  // Everything but the least magnitude and the count of zeros. Returns the magnitudes.
   template <Look Kind, int Chain>
-  __attribute__((always_inline)) static void add(const char* address, Tally& tally) {
+  __attribute__((always_inline)) static Lanes add_values(const char* address, Tally& tally) {
     Lanes lanes = load_lanes(address);
     if constexpr (Kind != Look::kFirst) {
       const auto magnitude = reinterpret<SignedLanes>(lanes & Format::kMagnitude);
@@ -71,10 +74,6 @@ class ScanLoop {
     }
     tally.top = combine<Fold::kMax>(tally.top, reinterpret<SignedLanes>(lanes));
     tally.bottom = combine<Fold::kMax>(tally.bottom, lanes);
-    // Adding kMagnitude wraps every magnitude but zero to a negative number, in order.
-    const auto key = reinterpret<SignedLanes>((lanes & Format::kMagnitude) + Format::kMagnitude);
-    tally.least = combine<Fold::kMin>(tally.least, key);
-    tally.nonzeros += reinterpret<Lanes>(key) >> (8 * sizeof(Lane) - 1);
 
     if constexpr (sizeof(Lane) > 2) {
       add_square<Kind>(reinterpret<Reals>(lanes), tally.scale, tally.squares[Chain]);
@@ -92,6 +91,48 @@ class ScanLoop {
       add_square<Kind>(low, tally.scale, tally.squares[Chain % 2 * 2]);
       add_square<Kind>(high, tally.scale, tally.squares[Chain % 2 * 2 + 1]);
     }
+    return lanes & Format::kMagnitude;
+  }
+
+  // `times` counts each lane that is not zero this often.
+  __attribute__((always_inline)) static void add_magnitudes(Lanes magnitudes, Tally& tally,
+                                                            Lane times = 1) {
+    // Adding kMagnitude wraps every magnitude but zero to a negative number, in order.
+    const Lanes key = magnitudes + Format::kMagnitude;
+    tally.least = combine<Fold::kMin>(tally.least, reinterpret<SignedLanes>(key));
+    tally.nonzeros += (key >> (8 * sizeof(Lane) - 1)) * times;
+  }
+
+  template <Look Kind, int Chain>
+  __attribute__((always_inline)) static void add(const char* address, Tally& tally) {
+    add_magnitudes(add_values<Kind, Chain>(address, tally), tally);
+  }
+
+  // SSE2 has only the signed minimum of 16-bit lanes.
+  __attribute__((always_inline)) static Lanes lesser(Lanes a, Lanes b) {
+    return reinterpret<Lanes>(
+        combine<Fold::kMin>(reinterpret<SignedLanes>(a), reinterpret<SignedLanes>(b)));
+  }
+
+  // Most tensors hold no zeros, and not to count them saves 3 of 11 instructions for 16-bit types.
+  // Returns whether the stretch was such.
+  __attribute__((always_inline)) static bool add_stretch(const char* data, Tally& tally) {
+    Lanes least = Lanes{} + Format::kMagnitude;
+    for (const char* at = data; at < data + kStretchBytes; at += 4 * kStepBytes) {
+      prefetch(at, kPrefetchBytes, 4 * kStepBytes);
+      least = lesser(least, add_values<Look::kFirst, 0>(at, tally));
+      least = lesser(least, add_values<Look::kFirst, 1>(at + kStepBytes, tally));
+      least = lesser(least, add_values<Look::kFirst, 2>(at + 2 * kStepBytes, tally));
+      least = lesser(least, add_values<Look::kFirst, 3>(at + 3 * kStepBytes, tally));
+    }
+    if (fold<Fold::kMin>(reinterpret<SignedLanes>(least)) > 0) {
+      add_magnitudes(least, tally, kStretchBytes / kStepBytes);
+      return true;
+    }
+    for (const char* at = data; at < data + kStretchBytes; at += kStepBytes) {
+      add_magnitudes(load_lanes(at) & Format::kMagnitude, tally);
+    }
+    return false;
   }
 
   // The number that a finite magnitude stands for, exactly.
@@ -121,6 +162,10 @@ class ScanLoop {
     Tally tally;
     tally.scale = scale;
     int64_t left = count * kElementBytes;
+    for (bool hopeful = Kind == Look::kFirst; hopeful && left >= kStretchBytes;
+         left -= kStretchBytes, data += kStretchBytes) {
+      hopeful = add_stretch(data, tally);
+    }
     for (; left >= 4 * kStepBytes; left -= 4 * kStepBytes, data += 4 * kStepBytes) {
       if constexpr (Kind == Look::kFirst) prefetch(data, kPrefetchBytes, 4 * kStepBytes);
       add<Kind, 0>(data, tally);
