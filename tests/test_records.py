@@ -1,11 +1,15 @@
 """What a step reads, and what it is spared."""
 
+import gc
+import weakref
+
 import pytest
 import torch
 from loops import NAN, Fn, sgd, step, watch, where
 from torch import nn
 
 from nancheck._ops.table import Table
+from nancheck._watch.watch import active_watches
 
 pytestmark = pytest.mark.usefixtures("device")
 
@@ -88,3 +92,17 @@ def test_an_output_that_unseen_code_used_is_not_taken_for_unused():
         optimizer.step()
     assert where(monitor) == (1, None, None, None)
     assert "already non-finite when it came back" in str(monitor.incidents[0])
+
+
+def test_a_step_leaves_nothing_to_the_garbage_collector():
+    model = nn.Linear(4, 1)
+    optimizer, _ = sgd(model), watch(model)
+    gc.disable()
+    try:
+        model(torch.randn(8, 4)).sum().backward()
+        recording = weakref.ref(active_watches()[0].recording)
+        optimizer.step()
+        step(model, optimizer)
+        assert recording() is None
+    finally:
+        gc.enable()

@@ -21,7 +21,8 @@ compute a target, and otherwise has one to itself.
 
 import enum
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -58,13 +59,19 @@ class Suspect(NamedTuple):
     looked_at_after: Call | None = None
 
 
+def _is_buffer(watches: Iterable[Watch], tensor: Tensor) -> bool:
+    return any(id(tensor) in watch.buffers.ids for watch in watches)
+
+
 class Recording:
     def __init__(self, watch: Watch) -> None:
         self.stage = Stage.FORWARD
         self.outside = watch.settings.outside
         self.log = RecordLog()
-        self.tape = Tape(watch.settings.replay_bytes, self.is_buffer)
         self.snapshots: dict[Watch, Snapshot | None] = {}
+        # No method, which would leave every step to the garbage collector.
+        self.is_buffer = partial(_is_buffer, self.snapshots)
+        self.tape = Tape(watch.settings.replay_bytes, self.is_buffer)
         self.calls: deque[Call] = deque()  # those with gradients, but for abandoned ones in front
         self.suspects: list[Suspect] = []
         self.scaled_losses: list[Suspect] | None = None  # since the last backward pass
@@ -82,9 +89,6 @@ class Recording:
         self.updates = 0  # that this recording outlived
         self._abandoned = 0
         self._holders = 1
-
-    def is_buffer(self, tensor: Tensor) -> bool:
-        return any(id(tensor) in watch.buffers.ids for watch in self.snapshots)
 
     def join(self, watch: Watch, *, copy_buffers: bool) -> None:
         if self.snapshots.get(watch) is None:
