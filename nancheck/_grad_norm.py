@@ -6,9 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from nancheck import _torch
-from nancheck._gradients import as_users_norm
+from nancheck._gradients import as_users_norm, records_give_norm
 from nancheck._ops import gradients
-from nancheck._ops.record import ABSMAX, NAN, NONFINITE, NORM
+from nancheck._ops.record import ABSMAX, NORM
 
 
 @_torch.never_compiled
@@ -51,13 +51,10 @@ def _checked_order(norm_type: float | int | str) -> float:
 
 def _norms(grads: list[Tensor], order: float) -> Tensor:
     device = grads[0].device
-    recorded = order == 2 or (order == math.inf and not any(g.is_complex() for g in grads))
-    if not recorded or _torch.any_dtensor(grads):
+    if not records_give_norm(grads, order) or _torch.any_dtensor(grads):
         return torch.stack([_norm(gradient, order).to(device) for gradient in grads])
     records = gradients.measure(grads, device, coarse=True)
-    spoiled = torch.where(records[:, NAN] > 0, math.nan, math.inf)
-    finite = records[:, NORM if order == 2 else ABSMAX]
-    return torch.where(records[:, NONFINITE] > 0, spoiled, finite)
+    return gradients.unless_spoiled(records[:, NORM if order == 2 else ABSMAX], records)
 
 
 def _norm(values: Tensor, order: float) -> Tensor:

@@ -92,7 +92,7 @@ def parameters_of(optimizer: Optimizer) -> list[Tensor]:
 
 
 def gradients_of(parameters: Iterable[Tensor]) -> list[Tensor]:
-    return [parameter.grad for parameter in parameters if parameter.grad is not None]
+    return [gradient for parameter in parameters if (gradient := parameter.grad) is not None]
 
 
 def checked_limit(max_norm: float, function: str) -> float:
@@ -145,9 +145,12 @@ def _require_finite(total: Tensor, norm_type: float) -> None:
         )
 
 
+def records_give_norm(grads: Sequence[Tensor], order: float) -> bool:
+    return order == 2 or (order == math.inf and not any(g.is_complex() for g in grads))
+
+
 def _total(grads: Sequence[Tensor], records: Tensor, norm_type: float) -> Tensor:
-    is_complex = any(gradient.is_complex() for gradient in grads)
-    if norm_type == 2 or (norm_type == math.inf and not is_complex):
+    if records_give_norm(grads, norm_type):
         return gradients.total_norm(records, largest=norm_type != 2)
     norms = []
     for gradient in grads:

@@ -67,12 +67,17 @@ def unscale_(
 
 
 def total_norm(records: Tensor, *, largest: bool = False) -> Tensor:
-    """The L2 norm, or the largest magnitude. Like torch's, it is NaN or inf if a gradient is."""
+    """The L2 norm, or the largest magnitude."""
     if not len(records):
         return records.new_zeros(())
     finite = records[:, ABSMAX].max() if largest else plain.total_norm(records)
-    spoiled = torch.where(records[:, NAN].any(), math.nan, math.inf)
-    return torch.where(records[:, NONFINITE].any(), spoiled, finite)
+    return unless_spoiled(finite, records.amax(0))
+
+
+def unless_spoiled(norms: Tensor, records: Tensor) -> Tensor:
+    """Like torch's, a gradient's norm is NaN or inf if the gradient holds one."""
+    spoiled = torch.where(records[..., NAN] > 0, math.nan, math.inf)
+    return torch.where(records[..., NONFINITE] > 0, spoiled, norms)
 
 
 def _stored_values(gradient: Tensor) -> list[Tensor]:

@@ -75,7 +75,7 @@ class Table:
     def write_many(self, tensors: Sequence[Tensor], *, coarse: bool = False) -> slice:
         """Return the slots. With `coarse`, only what `plain.coarse_records` gives is promised."""
         first = self._reserve(len(tensors))
-        if declined := self._rows.write_many(first, tensors):
+        if tensors and (declined := self._rows.write_many(first, tensors)):
             self._write_declined(
                 [first + i for i in declined], [tensors[i] for i in declined], coarse
             )

@@ -19,7 +19,7 @@ class StepCounter:
         self.rounds = 0  # steps begun, however they are numbered
         self._start = start
         self._round: weakref.WeakSet[Optimizer] = weakref.WeakSet()
-        self._round_parameters: set[int] = set()
+        self._round_parameters: list[frozenset[int]] = []
         self._parameter_ids = weakref.WeakKeyDictionary[Optimizer, frozenset[int]]()
         self._left_gradient: tuple[weakref.ref[Tensor], Stats] | None = None
 
@@ -29,7 +29,7 @@ class StepCounter:
         if ids is None:
             ids = self._parameter_ids[optimizer] = frozenset(map(id, parameters_of(optimizer)))
         again = optimizer in self._round or (
-            fresh_gradients and not self._round_parameters.isdisjoint(ids)
+            fresh_gradients and not all(map(ids.isdisjoint, self._round_parameters))
         )
         if not self.has_stepped:
             self.forget_manual_steps()
@@ -40,7 +40,7 @@ class StepCounter:
             self._round.clear()
             self._round_parameters.clear()
         self._round.add(optimizer)
-        self._round_parameters |= ids
+        self._round_parameters.append(ids)
         return self.next - 1
 
     # With no optimizer, a step ends when the gradients that a backward pass left are cleared.

@@ -22,9 +22,10 @@ class Gradients:
     """The records of some parameters' gradients."""
 
     def __init__(self, recording: Recording, parameters: Iterable[Tensor]) -> None:
-        pairs = [(p, gradient) for p in parameters if (gradient := p.grad) is not None]
-        self.parameters = [parameter for parameter, _ in pairs]
-        gradients, table = [gradient for _, gradient in pairs], recording.log.table
+        self.parameters, table = list(parameters), recording.log.table
+        gradients = gradients_of(self.parameters)
+        if len(gradients) < len(self.parameters):
+            self.parameters = [p for p in self.parameters if p.grad is not None]
         records = handover.take(gradients, sees_all_writes=recording.sees_all_code())
         if records is None:
             self.slots = table.write_many(gradients, coarse=True)

@@ -87,9 +87,8 @@ def _read(update: "Update", scene: Scene, recording: Recording, first: bool) -> 
     gradients = judging.Gradients(recording, parameters_of(optimizer))
     gradients.clips = update.watches[0].clips.write(table, optimizer)
     fresh = bool(recording.backwards)
-    others = judging.Gradients(
-        recording, postponed.parameters_of_others(optimizer, update.watches) if fresh else []
-    )
+    waiting = postponed.parameters_of_others(optimizer, update.watches) if fresh else []
+    others = judging.Gradients(recording, waiting) if waiting else None
     judging.write_buffers(recording)
     scans = judging.start_scans(update.watches, recording) if first else {}
     flags = None if scaler is None else _torch.overflow_flags(scaler, optimizer)
@@ -117,7 +116,7 @@ def _read(update: "Update", scene: Scene, recording: Recording, first: bool) -> 
         *judging.harms_in(recording, records, update.steps, gradient),
         *judging.state_harms(scans, scene),
     ]
-    if others.parameters and (scale is None or recording.scale_is_low()):
+    if others is not None and (scale is None or recording.scale_is_low()):
         reading.others, reading.bad_of_others = others.parameters, others.nonfinite(records)
     reading.ballot = _ballot(reading, scene)
     return reading
