@@ -55,3 +55,9 @@ def spoiled(*shape, dtype=torch.float32):
     for face, special in enumerate((0.0, -0.0, math.nan, math.inf, -math.inf)):
         values[dice == face] = special
     return values.to(dtype)
+
+
+def freed(offset=0):
+    tensor = torch.ones(100)[offset:]
+    tensor.untyped_storage().resize_(0)
+    return tensor

@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from reference import BITS, FLOATS, expected, random_bits, spoiled
+from reference import BITS, FLOATS, expected, freed, random_bits, spoiled
 from torch import nn
 
 import nancheck
@@ -84,12 +84,6 @@ def test_shared_memory():
 def test_no_gradients():
     records, found = unscale([], 0.5)
     assert (records.shape, found) == ((0, 11), 0)
-
-
-def freed():
-    tensor = torch.ones(9)
-    tensor.untyped_storage().resize_(0)
-    return tensor
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import threading
 
 import pytest
 import torch
-from reference import FLOATS, assert_describes, expected, spoiled
+from reference import FLOATS, assert_describes, expected, freed, spoiled
 from torch._subclasses import FakeTensorMode
 from torch.testing._internal.two_tensor import TwoTensor
 
@@ -135,12 +135,6 @@ def test_lists_and_dicts():
     assert nancheck.stats(iter(tensors)) == found
     assert nancheck.stats({"a": tensors[1], 3: tensors[2]}) == {"a": found[1], 3: found[2]}
     assert (nancheck.stats([]), nancheck.stats({})) == ([], {})
-
-
-def freed(offset):
-    tensor = torch.ones(100)[offset:]
-    tensor.untyped_storage().resize_(0)
-    return tensor
 
 
 def shrunk():
