@@ -22,6 +22,7 @@ from nancheck._faults import contain, contained, logger
 from nancheck._incident import Incident, NonFiniteError
 from nancheck._ops.record import NONFINITE
 from nancheck._ops.table import read_records
+from nancheck._refusals import expect
 from nancheck._report.text import build_unwatched_incident
 from nancheck._watch.harm import LOWEST_SCALE
 from nancheck._watch.roots import outermost_modules
@@ -48,10 +49,7 @@ class detect_anomaly(ContextDecorator):
     """
 
     def __init__(self, check_nan: bool = True) -> None:
-        if not isinstance(check_nan, bool):
-            raise TypeError(
-                f"nancheck.detect_anomaly: `check_nan` must be True or False; got {check_nan!r:.80}"
-            )
+        expect("nancheck.detect_anomaly", "check_nan", "True or False", check_nan, bool)
         self._check_nan = check_nan
         self._blocks: dict[int, list[AbstractContextManager[None]]] = {}  # open, by thread
 

@@ -18,6 +18,7 @@ from nancheck._diagnosis.finding import Finding
 from nancheck._diagnosis.replay import HarmNotRepeated, Unavailable
 from nancheck._incident import Incident
 from nancheck._install import watching_aside
+from nancheck._refusals import expect
 from nancheck._report.files import UnreadableFileError
 from nancheck._report.folders import read_incident
 from nancheck._report.step_loading import Decoder, UnfitModelError, read_tensors
@@ -40,17 +41,13 @@ def replay(incident_directory: str | os.PathLike[str], model: nn.Module) -> Inci
     and buffers only while this runs, and its code may have changed since: None shows that a fix
     works. A step that cannot be run again raises a ValueError that says why.
     """
-    if not isinstance(incident_directory, str | os.PathLike):
-        got = type(incident_directory).__name__
-        raise TypeError(f"nancheck.replay: `incident_directory` must be a path; got a {got}")
-    if not isinstance(model, nn.Module):
-        got = type(model).__name__
-        raise TypeError(f"nancheck.replay: `model` must be a torch.nn.Module; got a {got}")
+    expect("nancheck.replay", "incident_directory", "a path", incident_directory, str | os.PathLike)
+    expect("nancheck.replay", "model", "a torch.nn.Module", model, nn.Module)
     folder, model = Path(incident_directory).expanduser(), inventory.unwrap(model)
     original, absence = read_incident(folder)
     if absence is not None or not (folder / "step").is_dir():
         reason = absence or "they were removed, or the run could not finish writing them"
-        raise _refusal(f"{folder} holds no tensors: {reason}")
+        raise _failure(f"{folder} holds no tensors: {reason}")
     path = folder / "step/step.json"
     document, tensors = STEP.read(path), read_tensors(folder / "step/tensors.pt")
 
@@ -61,7 +58,7 @@ def replay(incident_directory: str | os.PathLike[str], model: nn.Module) -> Inci
             harm, left_out = _read_harm(document, tensors, watch, original.step)
         except UnfitModelError as error:
             message = f"this is not the model that {folder} was saved from: {error}"
-            raise _refusal(message) from None
+            raise _failure(message) from None
         except _MALFORMED as error:
             cause = f"it is damaged, or does not go with tensors.pt ({error!r:.200})"
             raise UnreadableFileError(path, cause) from None
@@ -71,13 +68,13 @@ def replay(incident_directory: str | os.PathLike[str], model: nn.Module) -> Inci
             finding = _finding_for(harm)
         except Unavailable as reason:
             without = f"; it was saved without {left_out[0]}" if left_out else ""
-            raise _refusal(f"the step cannot be replayed: {reason}{without}") from None
+            raise _failure(f"the step cannot be replayed: {reason}{without}") from None
         if finding is None:
             return None
         return replace(build_incident(harm, finding, watch, False), rank=original.rank)
 
 
-def _refusal(message: str) -> ValueError:
+def _failure(message: str) -> ValueError:
     return ValueError(as_text(f"nancheck.replay: {message}"))
 
 

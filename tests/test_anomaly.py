@@ -360,7 +360,7 @@ def test_without_check_nan_it_is_torchs():
         assert torch.is_anomaly_enabled()
         leaf(-1.0).sqrt().backward()
     assert not torch.is_anomaly_enabled()
-    with pytest.raises(TypeError, match="`check_nan` must be True or False; got Linear"):
+    with pytest.raises(TypeError, match="`check_nan` must be True or False; got a Linear"):
         nancheck.detect_anomaly(nn.Linear(1, 1))
 
 
