@@ -160,7 +160,7 @@ class Case:
             return True
         if plan.action is Action.SKIP and self._scene.can_drop:
             return responder.incidents[-1:] != [incident]  # it may have been found mid-step
-        if incident.phase == "state" and incident.tensor in watch.explained:
+        if incident.phase == "state" and incident.tensor in watch.ledger.explained:
             return False
         return cause_of(incident) not in responder.causes
 

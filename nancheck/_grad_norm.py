@@ -9,6 +9,7 @@ from nancheck import _torch
 from nancheck._gradients import as_users_norm, records_give_norm
 from nancheck._ops import gradients
 from nancheck._ops.record import ABSMAX, NORM
+from nancheck._refusals import expect, refusal
 
 
 @_torch.never_compiled
@@ -20,10 +21,7 @@ def grad_norm(
     Orders 2 and inf take one fused pass, which cannot overflow on the way. A norm is NaN or inf
     only if its gradient holds one. Nothing waits for the device.
     """
-    if not isinstance(module, nn.Module):
-        raise TypeError(
-            f"nancheck.grad_norm: `module` must be a torch.nn.Module; got a {type(module).__name__}"
-        )
+    expect("nancheck.grad_norm", "module", "a torch.nn.Module", module, nn.Module)
     order = _checked_order(norm_type)
     with _torch.without_torch_function(), torch.no_grad():
         named = {name: p.grad for name, p in module.named_parameters() if p.grad is not None}
@@ -42,10 +40,8 @@ def _checked_order(norm_type: float | int | str) -> float:
     except (TypeError, ValueError):
         order = math.nan
     if not order > 0:
-        raise ValueError(
-            "nancheck.grad_norm: `norm_type` must be a positive number or 'inf'; "
-            f"got {norm_type!r:.80}"
-        )
+        accepted = "a positive number or 'inf'"
+        raise refusal("nancheck.grad_norm", "norm_type", accepted, norm_type, ValueError)
     return order
 
 

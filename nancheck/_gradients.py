@@ -11,6 +11,7 @@ from nancheck import _shards, _torch
 from nancheck._ops import gradients, handover, native
 from nancheck._ops.pieces import UnreadableError, local_shards, pieces_of
 from nancheck._ops.table import on_host
+from nancheck._refusals import refusal
 
 _TYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
@@ -101,7 +102,7 @@ def checked_limit(max_norm: float, function: str) -> float:
     except (TypeError, ValueError):
         limit = math.nan
     if not limit >= 0:
-        raise ValueError(f"{function}: `max_norm` must be a number of at least 0; got {max_norm!r}")
+        raise refusal(function, "max_norm", "a number of at least 0", max_norm, ValueError)
     return limit
 
 

@@ -104,7 +104,7 @@ class Responder:
         times = self._fruitless[harm.symptom]
         if times > _PATIENCE and times & (times - 1) and harm.sign is not Sign.SKIP:
             for watch in harm.steps:
-                watch.harmed |= harm.sign in (Sign.LOSS, Sign.GRADIENT)
+                watch.ledger.harmed |= harm.sign in (Sign.LOSS, Sign.GRADIENT)
             return False
         return True
 

@@ -21,6 +21,7 @@ from nancheck._ops import gradients, handover
 from nancheck._ops.pieces import local_shards
 from nancheck._ops.record import ABSMAX, MAX, NONFINITE
 from nancheck._ops.table import Table
+from nancheck._refusals import refusal
 
 
 @dataclass
@@ -57,10 +58,8 @@ class GradScaler(torch.amp.GradScaler):
     ) -> None:
         is_number = isinstance(min_scale, int | float) and not isinstance(min_scale, bool)
         if not is_number or not 0 <= min_scale < math.inf:
-            raise ValueError(
-                f"nancheck.GradScaler: `min_scale` must be a finite number of at least 0; "
-                f"got {min_scale!r}"
-            )
+            accepted = "a finite number of at least 0"
+            raise refusal("nancheck.GradScaler", "min_scale", accepted, min_scale, ValueError)
         super().__init__(
             device, init_scale, growth_factor, backoff_factor, growth_interval, enabled
         )

@@ -13,16 +13,15 @@ def is_damaged(watch: Watch, incident: Incident, harms: list[Harm]) -> bool:
     """Whether this rank's state would be damaged even without the step."""
     if incident.phase in ("state", "optimizer"):
         # A rare row that began as NaN is in every snapshot too, so only its batches are skipped.
-        from_the_start = incident.tensor in watch.damaged_at_start
-        trained_with = from_the_start and watch.last_clean_sweep is not None
+        from_the_start = incident.tensor in watch.ledger.at_start
+        trained_with = from_the_start and watch.ledger.last_clean_sweep is not None
         return not trained_with or any(harm.damage for harm in harms)
     for harm in harms:
         if harm.damage or (harm.recording and not harm.recording.can_restore(harm.buffers)):
             return True
     # Forward may have written to a parameter, or the origin may not be known.
-    found = watch.new_damage(watch.scan())
-    if watch.known_damage is not None:
-        watch.known_damage.forget(found)
+    found = watch.ledger.news(watch, watch.scan())
+    watch.ledger.forget(found)
     return any(damage.spoils_steps for damage in found)
 
 
@@ -43,8 +42,8 @@ def undo_step(scene: Scene, harms: list[Harm], *, damage_stays: bool) -> None:
     for watch, step in scene.steps.items():
         watch.note_harm(stays=damage_stays)
         watch.buffers.note_restored()
-        if watch.known_damage is not None and not damage_stays:
-            watch.known_damage.forget(damage for harm in harms for damage in harm.damage)
+        if not damage_stays:
+            watch.ledger.forget(damage for harm in harms for damage in harm.damage)
         if scene.can_drop:
             if watch.savepoint and watch.savepoint[0] == watch.counter.rounds:
                 watch.savepoint[1].restore()

@@ -51,7 +51,7 @@ class Snapshots:
 
     def take(self, watch: Watch, scene: Scene) -> None:
         self._due = watch.counter.rounds + self._every
-        if watch.explained:
+        if watch.ledger.explained:
             return  # an incident that was only warned of has left damage
         optimizers = watch.known_optimizers()
         tensors = worth_keeping(watch.trained_parameters())

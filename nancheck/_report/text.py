@@ -199,10 +199,10 @@ def _damage(finding: Finding, names: Names, watch: Watch | None) -> Iterator[str
     )
     yield f"{holder} held {say.nonfinite(stats)} {when}{others}"
     if finding.phase == "state" and watch is not None:
-        if names.tensor(tensor) in watch.damaged_at_start and not state:
+        if names.tensor(tensor) in watch.ledger.at_start and not state:
             yield "it held non-finite values from the first step on"
             return
-        clean = watch.last_clean_sweep
+        clean = watch.ledger.last_clean_sweep
         yield (
             "no sweep has found the state clean"
             if clean is None

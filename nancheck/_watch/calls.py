@@ -285,7 +285,7 @@ def last_check(watch: Watch) -> None:
         judging.judge_suspects(recording)  # other models go on with it
     if watch.model is not None:
         harms = judging.update_harms([watch])
-        watch.settle()
+        watch.ledger.settle(watch)
         scene = Scene({watch: watch.counter.next}, ends_step=True)
         deliver(scene, harms + judging.state_harms({watch: watch.scan()}, scene))
 

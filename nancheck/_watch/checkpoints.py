@@ -113,9 +113,9 @@ def _is_deliberate(damage: Damage, name: str | None, watch: "Watch") -> bool:
     tensor, state, stats = damage
     if state is not None:
         return False
-    from_the_start = watch.known_damage is None or name in watch.damaged_at_start
+    from_the_start = not watch.ledger.has_looked or name in watch.ledger.at_start
     if isinstance(tensor, nn.Parameter):
         return from_the_start and not (stats.nan or stats.posinf)
     if stats.nan or "running_" in (name or ""):
-        return name in watch.damaged_at_start and "running_" not in (name or "")
+        return name in watch.ledger.at_start and "running_" not in (name or "")
     return from_the_start or not stats.absmax

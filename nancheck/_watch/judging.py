@@ -73,7 +73,7 @@ def harms_in(
         now, earlier = watch.buffers.judge(buffers, records[slots], recording.snapshots[watch])
         spoiled += now
         found_spoiled += [
-            buffer.tensor for buffer in earlier if buffer.name not in watch.damaged_at_start
+            buffer.tensor for buffer in earlier if buffer.name not in watch.ledger.at_start
         ]
     recording.buffer_slots = {}
 
@@ -159,7 +159,7 @@ def judge_without_optimizer(
 @contained("looking for damage")
 def _new_damage(watch: Watch, scan: Scan) -> list[Damage] | None:
     """A fault here must not cost the step the rest of its verdict."""
-    return watch.new_damage(scan)
+    return watch.ledger.news(watch, scan)
 
 
 def start_scans(watches: Iterable[Watch], recording: Recording) -> dict[Watch, Scan]:
@@ -179,7 +179,7 @@ def state_harms(scans: dict[Watch, Scan], scene: Scene) -> list[Harm]:
 
 def note_healthy(scans: dict[Watch, Scan], scene: Scene, *, snapshot: bool = True) -> None:
     for watch in scans:
-        watch.note_clean_sweep(scene.steps[watch])
+        watch.ledger.note_clean_sweep(scene.steps[watch])
         if snapshot and watch.listener.wants_snapshot(watch):
             watch.listener.take_snapshot(watch, scene)
 
@@ -192,7 +192,7 @@ def update_harms(watches: Iterable[Watch]) -> list[Harm]:
         if after is None or (damage := _new_damage(watch, after.scan)) is None:
             continue
         if not damage:
-            watch.note_clean_sweep(after.harm.steps[watch])
+            watch.ledger.note_clean_sweep(after.harm.steps[watch])
             continue
         rows = zip(after.parameters, after.gradients, strict=True)
         row = next((row for parameter, row in rows if parameter is damage[0].tensor), None)

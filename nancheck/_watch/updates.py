@@ -16,6 +16,7 @@ from nancheck._gradients import gradients_of, parameters_of
 from nancheck._watch import dropping, verdict
 from nancheck._watch.dropping import HiddenGradients
 from nancheck._watch.harm import Outcome
+from nancheck._watch.ledger import Ledger
 from nancheck._watch.noting import hide_mode, open_recording, show_mode
 from nancheck._watch.recording import Recording, Stage
 from nancheck._watch.threads import thread
@@ -25,7 +26,7 @@ from nancheck._watch.weights import find_damage
 # A GAN's generator output is used again after the discriminator's update, or after several.
 _MAX_UPDATES_OUTLIVED = 8
 _LAST_HOOK = -1  # a key that torch never hands out
-_settle = contained("looking for damage")(Watch.settle)  # or this rank would miss the vote
+_settle = contained("looking for damage")(Ledger.settle)  # or this rank would miss the vote
 
 # Those that have been seen to call their closure more than once in a step.
 _evaluate_again = weakref.WeakSet[Optimizer]()
@@ -195,7 +196,7 @@ def _recording_of(update: Update) -> Recording:
     recording = recording or Recording(update.watches[0])
     for watch in update.watches:
         if watch not in recording.snapshots:
-            _settle(watch)
+            _settle(watch.ledger, watch)
             recording.join(watch, copy_buffers=False)
     return recording
 

@@ -215,7 +215,7 @@ def sweep_after(update: "Update") -> None:
         return
     observation, now = reading.observation, []
     for watch in update.swept:
-        if watch.harmed:
+        if watch.ledger.harmed:
             continue
         harm = Harm(Sign.UPDATE, {watch: update.steps[watch]}, optimizer=update.optimizer)
         harm.largest_gradient, scan = reading.largest_gradient, watch.scan()

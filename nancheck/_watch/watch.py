@@ -22,9 +22,10 @@ from nancheck._watch.checkpoints import CheckpointGuard
 from nancheck._watch.clips import Clips
 from nancheck._watch.counter import StepCounter
 from nancheck._watch.dropping import StaleGradients
+from nancheck._watch.ledger import Ledger
 from nancheck._watch.savepoint import Savepoint
 from nancheck._watch.team import Team
-from nancheck._watch.weights import Damage, KnownDamage, Scan, find_damage
+from nancheck._watch.weights import Scan
 
 if TYPE_CHECKING:
     from nancheck._watch.harm import AfterUpdate, Harm, Outcome, Scene
@@ -120,14 +121,10 @@ class Watch:
         self.dropped_round: int | None = None
         self.stale_gradients: StaleGradients | None = None
         self.after_update: AfterUpdate | None = None
-        self.known_damage: KnownDamage | None = None
+        self.ledger = Ledger()
         self.inference_calls = 0
         self.sweeping = False
-        self.last_clean_sweep: int | None = None
         self.links_inside = False
-        self.harmed = False  # since the last step began
-        self.explained: set[str | None] = set()  # whose damage follows from a known incident
-        self.damaged_at_start: set[str | None] = set()
 
         for optimizer in settings.optimizers:
             # A wrapper, such as ZeroRedundancyOptimizer, keeps its state in another optimizer.
@@ -234,12 +231,7 @@ class Watch:
             return  # in the middle of a training step
         if self.sweeping:
             self.refresh()
-        if self.known_damage is None:
-            # A checkpoint may be loaded after `install`, so this is the first look that counts.
-            found = find_damage(self.state(), ())
-            self.known_damage = KnownDamage(found)
-            self.damaged_at_start = self._names_of(found)
-        self.settle()
+        self.ledger.begin_step(self)
 
     def clear_stale_gradients(self) -> None:
         if self.stale_gradients is not None:
@@ -258,42 +250,13 @@ class Watch:
     def note_harm(self, *, stays: bool) -> None:
         """If its damage `stays` by the user's choice, that is no news from now on."""
         self._sweep_asked = self._had_trouble = True
-        self.harmed |= stays
+        self.ledger.harmed |= stays
         self.checkpoints.suspect_damage()
-
-    def settle(self) -> None:
-        """Whatever is damaged after an incident is its consequence, not a new cause."""
-        if self.harmed:
-            self.harmed = False
-            found = self.scan(buffers=True).damage()
-            self.known_damage = KnownDamage(found)
-            self.explained = self._names_of(found)
 
     def scan(self, table: Table | None = None, *, buffers: bool = False) -> Scan:
         """Of the parameters and the optimizers' state."""
         tensors = self.trained_parameters() + [b.tensor for b in self.buffers.all() if buffers]
         return Scan(tensors, self.known_optimizers(), table)
-
-    def _names_of(self, found: list[Damage]) -> set[str | None]:
-        if not found or self.model is None:
-            return set()
-        names = inventory.names_by_id(self.model)
-        return {names.get(id(damage.tensor)) for damage in found}
-
-    def new_damage(self, scan: Scan) -> list[Damage]:
-        """What has become worse since the last scan."""
-        found = scan.damage()
-        if self.known_damage is None:
-            self.known_damage = KnownDamage([damage for damage in found if damage.state is None])
-        if self.explained:
-            buffers = [buffer.tensor for buffer in self.buffers.all()]
-            self.explained &= self._names_of(found + find_damage(buffers, ()))
-            self.explained -= self.damaged_at_start
-        return self.known_damage.news(found)
-
-    def note_clean_sweep(self, step: int) -> None:
-        if not self.explained:
-            self.last_clean_sweep = step
 
     def forget_skips(self, keep: int = 0) -> None:
         while len(self.skips) > keep:

@@ -1,7 +1,7 @@
 """Parameters and optimizer state, which only sweeps read."""
 
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor
 from torch.optim import Optimizer
@@ -28,12 +28,14 @@ class Scan:
         self, tensors: Iterable[Tensor], optimizers: Iterable[Optimizer], table: Table | None = None
     ) -> None:
         items: list[tuple[Tensor, str | None, Tensor]] = [(t, None, t) for t in tensors]
-        for optimizer in optimizers:
-            state: dict[Any, Any] = optimizer.state
-            for parameter, entries in state.items():
-                if isinstance(parameter, Tensor) and isinstance(entries, dict):
-                    found = ((k, v) for k, v in entries.items() if isinstance(v, Tensor))
-                    items += [(parameter, str(key), value) for key, value in found]
+        items += [
+            (parameter, str(key), value)
+            for optimizer in optimizers
+            for parameter, entries in optimizer.state.items()
+            if isinstance(parameter, Tensor) and isinstance(entries, dict)
+            for key, value in entries.items()
+            if isinstance(value, Tensor)
+        ]
         items = [item for item in items if item[2].is_floating_point() or item[2].is_complex()]
         self.table = Table(len(items)) if table is None else table
         self._slots = self.table.write_many([item[2] for item in items])
@@ -48,26 +50,3 @@ class Scan:
 
 def find_damage(tensors: Iterable[Tensor], optimizers: Iterable[Optimizer]) -> list[Damage]:
     return Scan(tensors, optimizers).damage()
-
-
-class KnownDamage:
-    """What was non-finite at the last look, so that only a change for the worse is reported."""
-
-    def __init__(self, found: list[Damage]) -> None:
-        self._counts: dict[tuple[int, str | None], tuple[int, int]] = {}
-        self.news(found)
-
-    def news(self, found: list[Damage]) -> list[Damage]:
-        known = self._counts
-        self._counts = {(id(d.tensor), d.state): (d.stats.nonfinite, d.stats.nan) for d in found}
-        earlier = (known.get((id(damage.tensor), damage.state), (0, 0)) for damage in found)
-        return [
-            damage
-            for damage, (nonfinite, nan) in zip(found, earlier, strict=True)
-            if damage.stats.nonfinite > nonfinite or damage.stats.nan > nan
-        ]
-
-    def forget(self, found: Iterable[Damage]) -> None:
-        """If it is still there at the next look, it is news again."""
-        for damage in found:
-            self._counts.pop((id(damage.tensor), damage.state), None)
