@@ -7,11 +7,15 @@ import math
 from collections import Counter
 from unittest import mock
 
+import pytest
 import torch
+from torch import distributed
+from torch.testing._internal.distributed.fake_pg import FakeStore
 from transformers import LlamaConfig, LlamaForCausalLM
 
 import nancheck
 from nancheck._ops.table import Table
+from nancheck._watch.team import Team
 
 TOKENS, EVERY = 16_384, 100
 FLOPS, BYTES_PER_SECOND, LAUNCH, WAIT = 400e12, 3e12, 5e-6, 1e-3
@@ -20,8 +24,6 @@ TENSORS_PER_LAUNCH, LARGE_TENSORS_PER_LAUNCH = 180, 12
 
 
 class Tally(Counter):
-    unread = False
-
     def scan(self, tensors, gradients):
         tensors = [tensor for tensor in tensors if tensor.is_meta]
         large = sum(tensor.nbytes >= 2**24 for tensor in tensors)
@@ -29,10 +31,17 @@ class Tally(Counter):
         self["launches"] += math.ceil(launches)
         self["bytes"] += sum(tensor.nbytes for tensor in tensors)
         self["gradient bytes"] += sum(t.nbytes for t in tensors if id(t) in gradients)
-        self.unread |= bool(tensors)
 
 
-def counted_steps(count):
+@pytest.fixture
+def group():
+    """Of eight ranks, seven of which do not exist."""
+    distributed.init_process_group("cpu:fake", store=FakeStore(), rank=0, world_size=8)
+    yield distributed.group.WORLD
+    distributed.destroy_process_group()
+
+
+def counted_steps(count, group):
     config = LlamaConfig(use_cache=False)
     with torch.device("meta"):
         model = LlamaForCausalLM(config).train()
@@ -46,6 +55,9 @@ def counted_steps(count):
         tallies[-1].scan(tensors, {id(p.grad) for p in model.parameters()})
         table.unread = getattr(table, "unread", False) or any(t.is_meta for t in tensors)
 
+    def collective(*args, **kwargs):
+        tallies[-1]["collectives"] += 1
+
     def counted_read(table):
         tallies[-1]["waits"] += vars(table).pop("unread", False) and not vars(table).get("deferred")
         return read(table)
@@ -56,12 +68,15 @@ def counted_steps(count):
             Table, "write_many", lambda t, x, **o: scan(t, x) or write_many(t, x, **o)
         ),
         mock.patch.object(Table, "read", counted_read),
+        mock.patch.object(Team, "_shake_hands", lambda team, group: None),
+        mock.patch.object(distributed, "all_reduce", collective),
+        mock.patch.object(distributed, "all_gather_object", collective),
         # As on a GPU, where a later step's wait covers what was scanned after an update.
         mock.patch.object(Table, "is_on_host", lambda table: not getattr(table, "unread", False)),
         mock.patch.object(Table, "ready", lambda t: vars(t).update(deferred=True) or True),
     ):
         tallies.append(Tally())
-        with nancheck.install(model, every=2, directory=None) as monitor:
+        with nancheck.install(model, every=2, directory=None, process_group=group) as monitor:
             for _ in range(count):
                 tallies.append(Tally())
                 model(tokens, attention_mask=mask, labels=tokens).loss.backward()
@@ -72,13 +87,13 @@ def counted_steps(count):
     return sum(p.numel() for p in model.parameters()), tallies[1:-1]
 
 
-def test_llama(race):
-    parameters, (_, ordinary, sweep) = counted_steps(3)
+def test_llama(race, group):
+    parameters, (_, ordinary, sweep) = counted_steps(3, group)
     assert 6.7e9 < parameters < 6.8e9
     assert ordinary["gradient bytes"] == 2 * parameters
     for name, tally in (("ordinary", ordinary), ("sweep", sweep)):
         race.report(f"{name}: GB scanned", [tally["bytes"] / 1e9])
-        for what in ("launches", "waits"):
+        for what in ("launches", "waits", "collectives"):
             race.report(f"{name}: {what}", [tally[what]])
     step = 6 * parameters * TOKENS / FLOPS
 

@@ -78,16 +78,18 @@ def test_from_memory(race, plain_read, instruction_set, threads, dtype):
 
 @dtypes
 @pytest.mark.parametrize("mib", [1, 8, 256])
-def test_against_torch(race, mib, dtype):
+def test_against_torch(race, plain_read, threads, mib, dtype):
     tensor = checked_tensor(mib, dtype)
     sides = {
         "scan": lambda: nancheck.stats(tensor),
         "four fields": lambda: four_fields(tensor),
         "aminmax": lambda: torch.aminmax(tensor),
+        "read": lambda: plain_read(tensor),
     }
     race.run(sides, rounds=21 if mib < 256 else 7, calls=max(1, 64 // mib))
     race.ratio("four fields", "scan", at_least=10)
     race.ratio("aminmax", "scan", at_least=2.5 if dtype != "float32" and mib < 256 else 0)
+    race.ratio("aminmax", "read")  # no scan can do better
 
 
 @pytest.mark.parametrize("view", ["heads", "qkv", "shifted"])
