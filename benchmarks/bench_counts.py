@@ -10,7 +10,7 @@ from unittest import mock
 import pytest
 import torch
 from torch import distributed
-from torch.testing._internal.distributed.fake_pg import FakeStore
+from torch.testing._internal.distributed import fake_pg  # noqa: F401 (it registers the back end)
 from transformers import LlamaConfig, LlamaForCausalLM
 
 import nancheck
@@ -36,7 +36,7 @@ class Tally(Counter):
 @pytest.fixture
 def group():
     """Of eight ranks, seven of which do not exist."""
-    distributed.init_process_group("cpu:fake", store=FakeStore(), rank=0, world_size=8)
+    distributed.init_process_group("cpu:fake", store=distributed.HashStore(), rank=0, world_size=8)
     yield distributed.group.WORLD
     distributed.destroy_process_group()
 

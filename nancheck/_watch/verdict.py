@@ -75,6 +75,7 @@ def reach(update: "Update", recording: Recording, first: bool) -> Outcome:
     return Outcome.HARMLESS
 
 
+@contained("looking for other ranks")
 def _team_of(watches: list[Watch]) -> Team | None:
     if _torch.in_backward():
         return None  # DDP's own collectives are still under way
