@@ -59,10 +59,13 @@ def race_steps(race, twins, *, rounds, steps, at_most=0, new_scaler=lambda: None
 
 @pytest.mark.parametrize("scaler", ["none", "nancheck"])
 def test_llama_7b(race, scaler):
-    """All in bfloat16, on 16,384 tokens in two micro-batches. Both sides have the same scaler."""
-    if not SMOKE and torch.cuda.get_device_properties(DEVICE).total_memory < 120 * 2**30:
-        pytest.skip("needs 120 GiB")
-    twins = twins_of(llama("7B", dtype=torch.bfloat16), 2, 4096)
+    """All in bfloat16, on 16,384 tokens. Both sides have the same scaler."""
+    gibibytes = 128 if SMOKE else torch.cuda.get_device_properties(DEVICE).total_memory / 2**30
+    if gibibytes < 75:
+        pytest.skip("needs 75 GiB")
+    micro_batches = 2 if gibibytes > 120 else 8
+    race.report("micro-batches", [micro_batches])
+    twins = twins_of(llama("7B", dtype=torch.bfloat16), 8 // micro_batches, 2048)
     scales = scaler == "nancheck"
     race_steps(
         race,
@@ -71,7 +74,7 @@ def test_llama_7b(race, scaler):
         steps=1,
         at_most=1.003 if scales else 1.01,
         new_scaler=lambda: nancheck.GradScaler(DEVICE.type, 256.0) if scales else None,
-        micro_batches=2,
+        micro_batches=micro_batches,
     )
 
 

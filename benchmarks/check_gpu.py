@@ -28,12 +28,14 @@ def stages(smoke: bool) -> dict[str, tuple[int, dict[str, list[str]]]]:
     only_gpu = "tests/test_cuda_gpu.py"
     sanitize = ["compute-sanitizer", "--error-exitcode", "1", "--report-api-errors", "no", "--tool"]
     kernels = [*PYTEST, f"{only_gpu}::test_every_kernel"]
+    timed = ["benchmarks/bench_cuda.py", "benchmarks/bench_cuda_steps.py"]
+    kept = [] if smoke else ["--results", "benchmarks/results-gpu.json"]
     suite = ["tests/test_gradients.py"] if smoke else ["tests", f"--ignore={only_gpu}"]
     return {
         "build": (150, {"build": [sys.executable, "setup.py", "build_ext", "--inplace"]}),
         "info": (40, {"info": [sys.executable, "-m", "nancheck", "info"]}),
         "gpu tests": (150, {"gpu tests": [*PYTEST, *workers, only_gpu]}),
-        "benchmarks": (180, {"benchmarks": [*PYTEST, "benchmarks/bench_cuda.py"]}),
+        "benchmarks": (300, {"benchmarks": [*PYTEST, *timed, *kept]}),
         "sanitizers": (
             90,
             {tool: kernels if smoke else [*sanitize, tool, *kernels] for tool in SANITIZERS},

@@ -93,7 +93,8 @@ def parameters_of(optimizer: Optimizer) -> list[Tensor]:
 
 
 def gradients_of(parameters: Iterable[Tensor]) -> list[Tensor]:
-    return [gradient for parameter in parameters if (gradient := parameter.grad) is not None]
+    grads = [parameter.grad for parameter in parameters]
+    return [gradient for gradient in grads if gradient is not None]
 
 
 def checked_limit(max_norm: float, function: str) -> float:

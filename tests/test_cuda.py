@@ -512,7 +512,7 @@ def test_the_gpu_scripts_benchmarks_run_at_toy_sizes(tmp_path):
     subprocess.run([sys.executable, script, "--smoke", "--only", "benchmarks"], check=True)
     result = json.loads((tmp_path / "gpu-results.json").read_text())["results"]["benchmarks"]
     kinds = Counter(re.match(r"\w+", line)[0] for line in result["targets"])
-    assert kinds == {"scan": 15, "unscale": 2, "install": 1}
+    assert kinds == {"scan": 15, "unscale": 2, "llama_1b": 1, "llama_7b": 2}
 
 
 def test_a_product_is_recorded_and_not_stored(emulated):
