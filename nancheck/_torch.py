@@ -83,8 +83,11 @@ ENGINE_CODE = torch.autograd.graph._engine_run_backward.__code__
 CLIP_HELPERS = ("_get_total_norm", "_clip_grads_with_norm_")
 
 
+backward_number: Callable[[], int] = torch._C._current_graph_task_id  # -1 outside one
+
+
 def in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
+    return backward_number() != -1
 
 
 def in_function_forward() -> bool:

@@ -18,12 +18,13 @@ import pytest
 import torch
 from loops import NAN, Net, sgd, step, watch, where
 from reference import assert_describes, expected, spoiled
+from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import nancheck
 from nancheck import _C, _faults
-from nancheck._ops import binary, cuda, gradients, plain
-from nancheck._ops.record import EMPTY, MAX, NORM, ZEROS
+from nancheck._ops import binary, cuda, gradients, lanes, plain
+from nancheck._ops.record import EMPTY, MAX, NONFINITE, NORM, ZEROS
 from nancheck._ops.table import Table
 from nancheck._watch.records import FAINT, RecordLog
 
@@ -538,3 +539,35 @@ def test_a_hook_follows_a_change_of_the_current_device(emulated, monkeypatch):
     monkeypatch.setattr(torch.cuda, "device", guard)
     table.write(torch.full((3,), 2.0))
     assert table.read()[:, MAX].tolist() == [1, 2]
+
+
+def test_out_of_memory_for_new_rows_overwrites_no_record(emulated, monkeypatch):
+    table = Table()
+    table.write(torch.tensor([NAN]))
+    with monkeypatch.context() as patch, pytest.raises(torch.OutOfMemoryError):
+
+        def fail(self, count):
+            raise torch.OutOfMemoryError
+
+        patch.setattr(cuda.Launcher, "new_records", fail)
+        for _ in range(300):
+            table.write(torch.ones(1))
+    table.write(torch.ones(1))
+    assert table.read()[0, NONFINITE] == 1
+
+
+def test_ctrl_c_during_the_wait_makes_no_incident(emulated, monkeypatch):
+    """Rows that were never fetched must not show what their memory held before."""
+    model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 1))
+    monitor = watch(model)
+    monkeypatch.setattr(np, "empty", lambda shape, *a, **k: np.full(shape, 7.0, *a, **k))
+    loss = model(torch.randn(8, 4)).mean()
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+
+        def interrupt(parts):
+            raise KeyboardInterrupt
+
+        patch.setattr(lanes, "_joined", interrupt)
+        loss.backward()
+    monitor.close()
+    assert not monitor.incidents, str(monitor.incidents[0])

@@ -22,25 +22,16 @@ def shapes(monkeypatch):
     return found
 
 
-class Masked(nn.Module):
-    def __init__(self, *functions):
-        super().__init__()
-        self.first = nn.Linear(4, 4)
-        self.blocks = nn.ModuleList(map(Fn, functions))
+def test_a_write_with_no_new_version_is_not_blamed_on_the_next_block():
+    class Normalising(nn.Sequential):
+        def forward(self, x):
+            x.data.div_(x.std(0))
+            return super().forward(x)
 
-    def forward(self, x):
-        x, mask = self.first(x), torch.zeros(1, 4)
-        for block in self.blocks:
-            x = block(x, mask)
-        return x
-
-
-@pytest.mark.parametrize(("change", "scans"), [(torch.abs, 1), (torch.abs_, 3)])
-def test_a_mask_that_every_block_takes_is_read_once_unless_it_is_written(shapes, change, scans):
-    model = Masked(*[lambda x, mask: x + change(mask)] * 3)
-    watch(model)
-    step(model, sgd(model))
-    assert shapes.count((1, 4)) == scans
+    model = Normalising(nn.Linear(4, 4), nn.Linear(4, 4))
+    monitor = watch(model, replay_bytes=0)
+    step(model, sgd(model), torch.zeros(8, 4))
+    assert monitor.incidents[0].module in ("", None)
 
 
 def test_a_write_with_no_new_version_shows_in_what_a_module_returns():
@@ -65,6 +56,7 @@ def test_containers_share_the_records_of_their_last_child(shapes):
 class WithLoss(nn.Linear):
     def forward(self, x):
         logits = super().forward(x)
+        self.spread = logits.var()
         return logits.square().mean(), logits
 
 
@@ -78,6 +70,27 @@ def test_only_a_sweep_reads_the_gradient_of_an_unused_output(shapes, every, used
         (loss + logits.mean() if used else loss).backward()
         optimizer.step()
     assert shapes.count((8, 5)) == scans
+
+
+def test_a_replay_is_believed_although_it_reads_that_gradient():
+    model = nn.Sequential(nn.Linear(4, 5), Fn(lambda x: ((slope * x).square().mean().sqrt(), x)))
+    optimizer, monitor = sgd(model), watch(model)
+    for slope in (1.0, 0.0):  # noqa: B007
+        optimizer.zero_grad()
+        model(torch.randn(8, 4))[0].backward()
+        optimizer.step()
+    assert where(monitor) == (1, "backward", "1", "sqrt")
+
+
+def test_an_output_that_reaches_the_loss_through_an_attribute_is_not_taken_for_unused():
+    model = WithLoss(4, 5)
+    optimizer, monitor = sgd(model), watch(model, replay_bytes=0)
+    for slope in (1.0, 1.0, 1.0, 0.0):
+        optimizer.zero_grad()
+        loss, _ = model(torch.randn(8, 4))
+        (loss + (slope * model.spread).sqrt()).backward()
+        optimizer.step()
+    assert "already non-finite when it came back" in str(monitor.incidents[0])
 
 
 def test_an_output_that_unseen_code_used_is_not_taken_for_unused():

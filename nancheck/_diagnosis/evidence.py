@@ -33,7 +33,9 @@ def disagreement(live: RecordLog, replay: RecordLog, entries: list[Entry], gradi
             continue
         others = again.get((role, visit))
         if role is Role.GRADIENT:
-            if gradients and others and any_nonfinite(records) != any_nonfinite(others):
+            is_partial = visit.call.has_unread_gradient and is_outermost(visit)
+            known = any_nonfinite(records) or not is_partial
+            if gradients and others and known and any_nonfinite(records) != any_nonfinite(others):
                 return True
             continue
         if others is None or len(others) != len(records):

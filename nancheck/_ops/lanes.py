@@ -45,8 +45,8 @@ class _Lane:
         if self._kernels is None or self._used + len(slots) >= self._capacity:
             self._close_part()
             launcher = cuda.Launcher(self.device) if self._kernels is None else self._kernels[0]
+            self._kernels = launcher, launcher.new_records(_ROWS + len(slots))
             self._used, self._capacity = 0, _ROWS + len(slots)
-            self._kernels = launcher, launcher.new_records(self._capacity)
         launcher, rows = self._kernels
         declined = launcher.scan(rows, self._used, tensors)
         self._slots += slots

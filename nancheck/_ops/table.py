@@ -56,17 +56,17 @@ class Table:
         if slot == self._capacity:
             self._grow(slot + 1)
         self._size = slot + 1
-        if self._rows.write(slot, tensor) or (self._lanes and self._lanes.write(slot, tensor)):
-            return slot
-        self._array[slot] = EMPTY
-        self._write_declined([slot], [tensor], False)
+        if not self._rows.write(slot, tensor):
+            self._array[slot] = EMPTY  # a fetch may be interrupted
+            if not (self._lanes and self._lanes.write(slot, tensor)):
+                self._write_declined([slot], [tensor], False)
         return slot
 
     def write_product(self, tensor: Tensor, factor: float) -> int:
         """Like `write(tensor * factor)` for a plain, real tensor, in bounded memory."""
         slot = self._reserve(1)
+        self._array[slot] = EMPTY
         if self._lanes is None or not self._lanes.write(slot, tensor, factor):
-            self._array[slot] = EMPTY
             with _torch.without_torch_function():
                 parts = [scan.values_record(p * factor) for p in plain.slices(tensor.detach())]
                 self._store([slot], plain.merge(parts, tensor.device)[None])

@@ -17,6 +17,8 @@ def record_check(tensor: Tensor, name: str) -> None:
     if thread.replaying or _torch.is_tracing() or not active_watches():
         return
     recording = open_recording()
+    if recording is None and _torch.in_backward():  # perhaps on a device's own thread
+        recording = next((w.recording for w in active_watches() if w.recording is not None), None)
     if thread.runner is not None:
         log = thread.runner.log
     elif recording is not None:

@@ -183,7 +183,6 @@ class Runner:
         self.attributes[module] = probe.attributes_of(module)
         self.visits[module] = 1
         visit = Visit(self.call, module, 1)
-        self.log.constants.clear()
         self.log.add_inputs(visit, args, kwargs)
         return visit
 
@@ -191,7 +190,6 @@ class Runner:
         """`leave`, for the outermost module. Returns the recorded outputs and their slots."""
         if self.call.links_inside:
             self._bind_attributes(visit)
-        self.log.constants.clear()
         everything = tensors_in(output, objects=True)
         for index, tensor in enumerate(everything):
             self._bind(index, tensor)

@@ -138,9 +138,11 @@ class Recording:
         own loss. Their gradient is large, and comes from inside, so only a sweep records it."""
         if not self.sees_all_code() or self.tape.has_gaps or (call := self.calls[-1]).deep:
             return set()
-        pairs = zip(call.output_slots, call.output_values, strict=False)
-        used = {slot for slot, value in pairs if value is None or value.last_use is not None}
-        return set(call.output_slots) - used if used else set()
+        slots = dict(zip(call.output_values, call.output_slots, strict=False))
+        used = {value for value in call.results.values() if value.last_use is not None}
+        if not used or not used <= slots.keys() or None in slots:
+            return set()  # the gradient may come in by a side door, such as an attribute
+        return set(call.output_slots) - {slots[value] for value in used}
 
     def note_returning_gradient(self, output: Value, gradient: Tensor) -> None:
         entry = self.new_entry(Kind.BACKWARD, torch.autograd.backward, Site(), (gradient,), {})

@@ -50,9 +50,6 @@ class Clamp(NamedTuple):
     lineno: int | None
 
 
-_Scanned = dict[int, tuple[weakref.ref[Tensor], int, int]]  # by id: a tensor, its version, its slot
-
-
 class _GradientHook:
     """Holds nothing alive but itself: users keep graphs around long after the step."""
 
@@ -86,46 +83,39 @@ class RecordLog:
         self.graph_visits: dict[nn.Module, list[Visit]] = {}  # those still to get a gradient
         # By an output's slot. A container returns what its last child did, and they share a hook.
         self._hooked: dict[int, tuple[weakref.ref[_GradientHook], list[Visit]]] = {}
-        self._scanned: _Scanned = {}
-        self.constants: _Scanned = {}  # of the running call
+        self._scanned: dict[int, tuple[weakref.ref[Tensor], int, int]] = {}
         self.unused_outputs: Container[int | None] = ()  # slots, during a backward pass
 
-    def add(self, role: Role, visit: Visit, tensor: Tensor, *, eager: bool = False) -> int | None:
-        """Return the slot. Compiled code reuses tensors with no new version, and is not `eager`."""
+    def add(self, role: Role, visit: Visit, tensor: Tensor) -> int | None:
+        """Return the slot. One module's output is the next one's input, and is read only once.
+
+        Not so outside autograd, where kernels and compiled code write with no new version.
+        """
         dtype = tensor.dtype
         if not (dtype.is_floating_point or dtype.is_complex):
             return None
-        slot = self._write_once(role, tensor) if eager else self.table.write(tensor)
+        version = _torch.version(tensor)
+        known = self._scanned.get(id(tensor))
+        if known is not None and known[0]() is tensor and known[1] == version:
+            slot = known[2]
+        else:
+            slot = self.table.write(tensor)
+            if version is not None and tensor.grad_fn is not None:
+                self._scanned[id(tensor)] = weakref.ref(tensor), version, slot
         self.labels.append((role, visit, slot))
         if role is Role.OUTPUT:
             self.outputs.append((id(visit.module), dtype, slot))
         return slot
 
-    def _write_once(self, role: Role, tensor: Tensor) -> int:
-        """One module's output is the next one's input, and every block may take the same mask.
-
-        Outside autograd, kernels often write with no new version. There a tensor is taken for
-        unchanged only within one call, and while no module has returned it.
-        """
-        version, is_tracked = _torch.version(tensor), tensor.grad_fn is not None
-        scanned = self._scanned if is_tracked else self.constants
-        if version is None or not (is_tracked or (role is Role.INPUT and type(tensor) is Tensor)):
-            scanned.pop(id(tensor), None)
-            return self.table.write(tensor)
-        known = scanned.get(id(tensor))
-        if known is None or known[0]() is not tensor or known[1] != version:
-            known = scanned[id(tensor)] = weakref.ref(tensor), version, self.table.write(tensor)
-        return known[2]
-
     def add_inputs(self, visit: Visit, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         for tensor in tensors_in((*args, *kwargs.values())):
-            slot = self.add(Role.INPUT, visit, tensor, eager=True)
+            slot = self.add(Role.INPUT, visit, tensor)
             if visit.call.deep and slot is not None:
                 self.inputs.append((id(visit.module), tensor.dtype, slot))
 
     def add_output(self, visit: Visit, tensor: Tensor, *, outermost: bool = False) -> int | None:
         """Record a module's output now, and its gradient when that arrives."""
-        slot, node = self.add(Role.OUTPUT, visit, tensor, eager=True), tensor.grad_fn
+        slot, node = self.add(Role.OUTPUT, visit, tensor), tensor.grad_fn
         if slot is None:
             return None
         if node is not None:
@@ -154,8 +144,10 @@ class RecordLog:
             call = visit.call
             call.got_gradient = True
             self.gradients_seen += 1
-            unused = visit.module is call.function and output_slot in self.unused_outputs
-            if unused or len(self.labels) >= MAX_LABELS:
+            if visit.module is call.function and output_slot in self.unused_outputs:
+                call.has_unread_gradient = True
+                continue
+            if len(self.labels) >= MAX_LABELS:
                 continue
             if slot is None:
                 slot = self.table.write(gradient)
@@ -186,5 +178,4 @@ class RecordLog:
         self.labels.clear()
         self._hooked.clear()
         self.graph_visits.clear()
-        self.constants.clear()
         self._scanned.clear()

@@ -7,6 +7,7 @@ pass. Its arguments are kept with each tensor replaced by a Value that says wher
 import enum
 import weakref
 from collections.abc import Callable, Container, Hashable
+from itertools import islice
 from typing import Any
 
 from torch import Generator, Tensor, nn
@@ -23,6 +24,7 @@ from nancheck._watch.trees import Copier
 _COPY_BYTES = 2**20
 # Of a KV cache only the counters are copied. A call writes the same entries again when repeated.
 OBJECT_COPY_BYTES = 256
+_MAX_ANCESTORS = 64
 
 
 class Kind(enum.Enum):
@@ -179,11 +181,22 @@ class Tape:
         self.functions.clear()
         self._values.clear()
 
+    def _is_from_this_step(self, node: Any) -> bool:
+        """A GPU's backward pass numbers the nodes that it makes on its own thread. Those are known
+        by their ancestors."""
+        nodes = [node]
+        for ancestor in islice(nodes, _MAX_ANCESTORS if self.entries else 1):
+            if not hasattr(ancestor, "variable"):
+                if _torch.node_number(ancestor) >= self._first_node:
+                    return True
+                nodes += [parent for parent, _ in ancestor.next_functions if parent is not None]
+        return False
+
     def _outside_value(self, entry: Entry, tensor: Tensor, in_object: bool) -> Value:
         if isinstance(tensor, nn.Parameter) or self._is_buffer(tensor):
             return State(tensor)
         node = tensor.grad_fn
-        computed = node is not None and _torch.node_number(node) >= self._first_node
+        computed = node is not None and self._is_from_this_step(node)
         self.has_gaps |= computed
         value = Given(entry, tensor, computed)
         plain = is_plain(tensor)
@@ -217,6 +230,7 @@ class Call(Entry):
         "attributes",
         "deep",
         "got_gradient",
+        "has_unread_gradient",
         "hooks",
         "links_inside",
         "output_slots",
@@ -231,6 +245,7 @@ class Call(Entry):
         self.attributes: dict[nn.Module, dict[str, Any] | bool] = {}
         self.hooks: list[weakref.ref[Any]] = []  # the autograd graph keeps these alive
         self.got_gradient = False
+        self.has_unread_gradient = False  # see Recording.unused_outputs
         self.training = True
         self.output_slots: list[int] = []
         self.output_values: list[Value | None] = []

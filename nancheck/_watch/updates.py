@@ -49,6 +49,7 @@ class Update:
     awaits_hooks: bool = False
     dropped: bool = False
     hidden: HiddenGradients | None = None
+    backward_number: int = field(default_factory=_torch.backward_number)
 
     @property
     def evaluates_again(self) -> bool:
@@ -61,6 +62,7 @@ def before_optimizer_step(
     optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any], *, is_global: bool
 ) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
     """An optimizer's pre-hook; `args` begins with the optimizer."""
+    _forget_interrupted_update()
     if thread.update is not None and not thread.update.in_closure:
         thread.update.depth += thread.update.optimizer is optimizer
         if thread.update.scaler is not None or not open_recording() or thread.update.steps:
@@ -84,6 +86,14 @@ def before_optimizer_step(
     else:
         _judge(update)
     return None
+
+
+def _forget_interrupted_update() -> None:
+    """One that raises never reports its end. A model's next call forgets it, but no call runs on
+    the thread of a GPU's backward pass."""
+    update = thread.update
+    if update is not None and update.backward_number not in (-1, _torch.backward_number()):
+        thread.update = update if update.in_closure else None
 
 
 @contained("preparing for an update")
