@@ -42,7 +42,14 @@ def test_steps(race, workload, mode):
                 twins.step_of(runnable, optimizer), inside.get(name, [])
             )
         check_answers(sides)
-        race.run(sides, rounds=7, warm=True)
+        race.run(sides, rounds=11, warm=True)
+        for name, laps in inside.items():  # one more step, to see where that time goes
+            scans = Stopwatch()
+            with scans.counting_scans() as sizes:
+                sides[name]()
+            race.report(f"{name}: GB scanned", [sum(sizes) / 1e9])
+            race.report(f"{name}: GB/s", [sum(sizes) / 1e9 / scans.seconds])
+            race.report(f"{name}: share in scans", [scans.seconds / laps.pop()])
     close(monitors)
     race.microseconds("unwatched")
     race.ratio("control", "unwatched")
@@ -77,15 +84,18 @@ def test_tiny_layers(race):
     )
     parameters, scanned = list(model.parameters()), []
     sides["floor"] = twins.step_of(model, optimizer)  # empty hooks, and one scan of the gradients
-    model, optimizer = twins.make()
-    monitor = nancheck.install(model, optimizer, directory=None)
-    sides["watched"] = twins.step_of(model, optimizer)
+    monitors = []
+    for name, every in (("ordinary", 10**9), ("every=1", 1)):
+        model, optimizer = twins.make()
+        monitors.append(nancheck.install(model, optimizer, every=every, directory=None))
+        sides[name] = twins.step_of(model, optimizer)
     check_answers(sides)
-    race.run(sides, rounds=9, calls=EVERY, warm=True)
-    close([monitor])
+    race.run(sides, rounds=61, calls=5)
+    close(monitors)
     assert set(scanned) == {200}
     race.microseconds("unwatched")
-    for name in list(sides)[1:]:
+    race.seconds["watched"] = with_sweeps(race.seconds["ordinary"], race.seconds["every=1"])
+    for name in list(race.seconds)[1:]:
         race.ratio(name, "unwatched", at_most=1.1 if name == "watched" else 0)
 
 
@@ -118,7 +128,7 @@ def test_with_the_scaler(race):
 
     (ours, monitor), (theirs, _) = side("nancheck"), side("torch")
     with stopwatch.running():
-        race.run({"nancheck": ours, "torch": theirs}, rounds=3)
+        race.run({"nancheck": ours, "torch": theirs}, rounds=7)
     close([monitor])
     assert norms == pytest.approx([norms[0]] * len(norms), rel=1e-2) and norms[0] > 1
     race.seconds = {name: seconds[1:] for name, seconds in laps.items()}
@@ -150,7 +160,7 @@ def test_from_harm_to_the_report(race):
     for phase in faults:
         sides[phase] = stopwatch.lapping(lambda p=phase: failing(p), laps.setdefault(phase, []))
     with monitor, stopwatch.running():
-        race.run(sides, rounds=1, warm=True)
+        race.run(sides, rounds=3, warm=True)
     race.seconds |= laps
     for phase in faults:
         race.ratio(phase, "ordinary", at_most=5)

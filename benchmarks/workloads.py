@@ -16,6 +16,7 @@ from transformers import ResNetConfig, ResNetForImageClassification
 from transformers.debug_utils import DebugUnderflowOverflow
 
 from nancheck import _torch
+from nancheck._ops.table import Table
 from nancheck._watch import backward, calls, compiled, noting, probes, records, updates
 
 EVERY = 100
@@ -159,6 +160,23 @@ class Stopwatch:
                     timed = self.timed(getattr(owner, name))
                     stack.enter_context(mock.patch.object(owner, name, timed))
             yield
+
+    @contextmanager
+    def counting_scans(self) -> Iterator[list[int]]:
+        """Times the scans alone, and yields their sizes in bytes."""
+        sizes: list[int] = []
+        write, write_many = self.timed(Table.write), self.timed(Table.write_many)
+
+        def one(table: Table, tensor: Tensor) -> int:
+            sizes.append(tensor.nbytes)
+            return write(table, tensor)
+
+        def many(table: Table, tensors: list[Tensor], **options: bool) -> slice:
+            sizes.extend(tensor.nbytes for tensor in tensors)
+            return write_many(table, tensors, **options)
+
+        with mock.patch.multiple(Table, write=one, write_many=many):
+            yield sizes
 
     def lapping(self, step: Callable[[], object], laps: list[float]) -> Callable[[], object]:
         def lap() -> object:
