@@ -30,6 +30,8 @@ from nancheck._watch.threads import thread
 
 # These say nothing about what becomes of a value. `isfinite` takes `abs`.
 _ONLY_LOOKS = ("abs", "ones_like", "zeros_like", "full_like", "rand_like", "randn_like")
+# On a GPU these raise nothing. They assert on the device, after which nothing can be read.
+_ASSERT_FINITE = ("multinomial", "binary_cross_entropy")
 _COPIES = (
     *("clone", "to_copy", "copy", "cat", "stack", "unsafe_view", "constant_pad_nd", "repeat"),
     *("index", "index_select", "index_put", "gather", "scatter", "where", "masked_fill"),
@@ -131,7 +133,7 @@ class _Detector(LiveTracer):
             result = super()._run(invocation)
         except Exception as error:
             self._raised = error
-            # `multinomial` and `binary_cross_entropy` refuse a NaN, and cannot say where it began.
+            # It may have refused a NaN, and cannot say where that began.
             accidents = filter(_is_accident, self._origins_in(invocation.tensors))
             self._raise_for(accidents, f"it reached `{invocation.name}`, which raised")
             raise
@@ -151,6 +153,9 @@ class _Detector(LiveTracer):
             self._scale = None
         elif forward is not None and forward in self._scalings and forward.op == "mul":
             self._scale = forward.inputs[-1].stats.max
+        if invocation.name in _ASSERT_FINITE:
+            reach = f"it reached `{invocation.name}`, which refuses it"
+            self._raise_for(self._origins_in(invocation.tensors), reach)
         if callers.starts_backward:
             self._raise_for(self._origins_in(invocation.tensors), "it reached the loss")
             self._loose.intersection_update(self._stored)  # the others were by-products

@@ -45,11 +45,14 @@ def pytest_collection_modifyitems(items):
 
 
 @pytest.fixture
-def on_gpu():
-    """New tensors are on the GPU, and falling back from its kernels is a failure."""
+def on_gpu(request, monkeypatch):
+    """New tensors and the test module's are on the GPU, and to fall back from its kernels fails."""
     assert torch.cuda.is_available(), "NANCHECK_REQUIRE_GPU is set, and torch sees no GPU"
     device = torch.device("cuda", torch.cuda.current_device())
     assert cuda.serves(device), cuda.describe()
+    for name, value in list(vars(request.module).items()):
+        if type(value) is torch.Tensor:
+            monkeypatch.setattr(request.module, name, value.to(device))
     torch.set_default_device(device)
     yield device
     torch.set_default_device(None)

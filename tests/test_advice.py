@@ -344,9 +344,9 @@ class Overflows(nn.Module):
         return self.head(self.norm(self.second(self.function(self.first(x)))))
 
 
-def under_autocast(model, loss=lambda y: y.float().mean(), scaler=None, grad=True, **options):
+def under_autocast(model, loss=lambda y: y.float().mean(), scale=None, grad=True, **options):
     optimizer = sgd(model, lr=1e-6)
-    scaler = scaler or torch.amp.GradScaler(here(), enabled=False)
+    scaler = torch.amp.GradScaler(here(), scale or 1.0, enabled=scale is not None)
     with watch(model, optimizer, **options) as monitor, torch.set_grad_enabled(grad):
         for _ in range(2):
             optimizer.zero_grad()
@@ -363,7 +363,7 @@ def under_autocast(model, loss=lambda y: y.float().mean(), scaler=None, grad=Tru
     "options",
     [
         {},
-        {"scaler": torch.amp.GradScaler(here(), 8.0)},
+        {"scale": 8.0},
         {"grad": False},
         {"outside": False},
         {"on_incident": "skip"},

@@ -155,6 +155,14 @@ def test_a_forward_from_before_the_block_is_not_guessed():
     assert "overflow" not in str(incident)
 
 
+@pytest.mark.parametrize(
+    "refuse", [lambda p: torch.multinomial(p, 1), lambda p: F.binary_cross_entropy(p, p.round())]
+)
+def test_it_raises_before_an_operation_that_would_assert_on_a_gpu(refuse):
+    data = torch.tensor([NAN, 0.5])
+    assert "which refuses it" in str(incident_of(lambda: refuse(data)))
+
+
 def test_a_placeholder_raises_nothing():
     with nancheck.detect_anomaly():
         padded = torch.cat([torch.full((2,), NAN), torch.ones(2)])

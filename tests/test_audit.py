@@ -34,8 +34,9 @@ def audited(model, *batch, **options):
     return nancheck.audit(model, lambda: model(*(batch or [ONES])), **options)
 
 
-def check_fix(model, expected, batch=ONES):
+def check_fix(model, expected, batch=None):
     """The audit lists `expected`; the run fails without them, and is float32's with them."""
+    batch = ONES if batch is None else batch
     audit = audited(model, batch)
     assert audit.modules == expected
     reseed()
@@ -244,7 +245,7 @@ def test_an_audit_in_the_middle_of_a_step_leaves_no_mark(watched, backward):
     def train(audits):
         reseed()
         model = Net()
-        optimizer, generator = sgd(model, momentum=0.9), torch.Generator().manual_seed(1)
+        optimizer, generator = sgd(model, momentum=0.9), torch.Generator(here()).manual_seed(1)
         monitor = watch(model) if watched else None
 
         def run():

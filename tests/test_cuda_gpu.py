@@ -51,6 +51,10 @@ def test_every_kernel(dtype):
         assert_describes(found, view)
         assert nancheck.stats(view) == found
     if dtype.itemsize > 1:
+        table = Table()
+        table.write(tensors[4])
+        slot = table.write_product(tensors[4], 0.5)
+        assert table.read()[slot].tolist() == list(expected(tensors[4] * 0.5).values())
         records = nancheck.unscale_(tensors, torch.zeros(()), torch.full((), 0.5))
         for host, tensor, record in zip(hosts, tensors, records.tolist(), strict=True):
             torch.testing.assert_close(tensor.cpu(), host[1:] * 0.5, rtol=0, atol=0, equal_nan=True)

@@ -227,6 +227,7 @@ test_folders.fail(on_incident="raise")
 
 
 @pytest.mark.parametrize("during", ["report", "tensors"])
+@pytest.mark.cpu_only
 def test_a_kill_in_mid_write_leaves_no_half(during):
     assert python(KILLED, during).returncode == -signal.SIGKILL
     found = folders.incident_folders(REPORTS)

@@ -387,7 +387,7 @@ def test_fabric(precision):
         model, optimizer = fabric.setup(module, module.configure_optimizers())
         model.mark_forward_method("loss")
         monitor = watch and nancheck.install(model, optimizer, on_incident="skip", directory=None)
-        for batch in data:
+        for batch in map(fabric.to_device, data):
             optimizer.zero_grad()
             fabric.backward(model.loss(batch))
             fabric.clip_gradients(model, optimizer, max_norm=0.1, error_if_nonfinite=False)

@@ -281,7 +281,7 @@ def test_install_after_accelerate_has_prepared(precision, given, accumulation):
     def train(data, watch):
         name = {"float16": "fp16", "bfloat16": "bf16"}[precision]
         accelerator = Accelerator(
-            cpu=True, mixed_precision=name, gradient_accumulation_steps=accumulation
+            cpu=DEVICE == "cpu", mixed_precision=name, gradient_accumulation_steps=accumulation
         )
         if precision == "float16":
             accelerator.native_amp = True

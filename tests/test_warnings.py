@@ -59,6 +59,7 @@ def predicted_step(warning):
 
 
 def headlines(monitor):
+    monitor.metrics()  # on a GPU, that fetches what calls without gradients recorded
     return [warning.splitlines()[0].removeprefix("warning: ") for warning in monitor.warnings]
 
 
