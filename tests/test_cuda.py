@@ -408,7 +408,7 @@ def untried(emulated):
 
 def test_the_self_test_runs_every_kernel_once_and_leaves_no_mark(untried):
     state = torch.get_rng_state()
-    with warnings.catch_warnings(), launching(untried, 6 * 2 + 4 * 2 + 3), torch.autocast("cpu"):
+    with warnings.catch_warnings(), launching(untried, 6 * 2 + 4 * 3 + 3), torch.autocast("cpu"):
         warnings.simplefilter("error")
         assert cuda.serves(CPU)
         assert cuda.serves(CPU)

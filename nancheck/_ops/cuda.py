@@ -215,6 +215,9 @@ def _self_test(device: torch.device) -> bool:
         copy = host.to(device, non_blocking=True, copy=True)
         check(views(copy), views(host))
         if dtype in scalable:
+            found.append(records := launcher.new_records(1))
+            wanted.append(plain.record_of(host * 0.5))
+            launcher.write(records, 0, copy, 0.5)  # the next check shows that it stored nothing
             check([copy], [host * 0.25], scale=True)
             check([copy], [host * 0.25])
 
