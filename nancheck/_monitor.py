@@ -14,7 +14,7 @@ from nancheck._measures.summary import Summary
 from nancheck._refusals import expect
 from nancheck._report.files import write_json
 from nancheck._responder import Responder
-from nancheck._watch import calls
+from nancheck._watch import calls, waiting
 from nancheck._watch.watch import Settings, Watch
 
 
@@ -47,12 +47,12 @@ class Monitor:
 
         It reads no tensor. A key is there only once its value has been measured.
         """
-        calls.observe_waiting_calls()
+        waiting.observe_waiting_calls()
         return self._measures.metrics()
 
     def summary(self) -> Summary:
         """Prints as a table of each module's latest range, tightest headroom first."""
-        calls.observe_waiting_calls()
+        waiting.observe_waiting_calls()
         return self._measures.summary()
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -64,7 +64,7 @@ class Monitor:
                 f"Monitor.save: `path` must name a file; got the folder {os.fspath(path)!r}"
             )
         target.parent.mkdir(parents=True, exist_ok=True)
-        calls.observe_waiting_calls()
+        waiting.observe_waiting_calls()
         write_json(target, self._measures.history())
 
     def close(self) -> None:

@@ -2,7 +2,7 @@
 
 from nancheck._faults import contained
 from nancheck._incident import Incident
-from nancheck._watch import calls
+from nancheck._watch import waiting
 from nancheck._watch.dropping import StaleGradients
 from nancheck._watch.harm import Harm, Scene
 from nancheck._watch.watch import Watch
@@ -38,7 +38,7 @@ def undo_step(scene: Scene, harms: list[Harm], *, damage_stays: bool) -> None:
     if recording is not None and (scene.ends_step or damage_stays):
         for snapshot in filter(None, recording.snapshots.values()):
             snapshot.restore()
-        calls.rewind_waiting_calls(recording)
+        waiting.rewind_waiting_calls(recording)
     for watch, step in scene.steps.items():
         watch.note_harm(stays=damage_stays)
         watch.buffers.note_restored()

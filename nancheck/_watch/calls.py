@@ -2,7 +2,6 @@
 
 import sys
 import weakref
-from collections import deque
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -22,11 +21,8 @@ from nancheck._watch.records import Visit
 from nancheck._watch.sites import Site, locate
 from nancheck._watch.tape import Call
 from nancheck._watch.threads import thread, traffic
+from nancheck._watch.waiting import judge_waiting_calls, judge_when_ready
 from nancheck._watch.watch import Watch
-
-# Calls without gradients whose records are still on their way from a device.
-_waiting: deque[Recording] = deque()
-_MAX_WAITING = 64
 
 
 class _Begun(NamedTuple):
@@ -160,7 +156,7 @@ def begin_in_graph(probe: Probe, module: nn.Module, training: bool) -> tuple[Rec
 def end_in_graph(recording: Recording, call: Call) -> None:
     if not recording.calls:
         recording.suspects += [Suspect(Sign.OUTPUT, slot, None) for slot in call.output_slots]
-        _judge_when_ready(recording)
+        judge_when_ready(recording)
 
 
 def _join(recording: Recording, probe: Probe, training: bool, *, copy_buffers: bool) -> None:
@@ -231,47 +227,7 @@ def _end(begun: _Begun, output: Any) -> None:
         return
     if thread.recording is recording:
         thread.recording = None
-    _judge_when_ready(recording)
-
-
-def _judge_when_ready(recording: Recording) -> None:
-    judging.write_buffers(recording)
-    if recording.log.table.is_on_host():
-        judging.judge_and_close(recording)
-    else:
-        recording.log.table.ready()  # starts its copy, so that the very next call can judge it
-        _waiting.append(recording)
-
-
-def judge_waiting_calls(*, wait: bool) -> None:
-    """A call without gradients never waits for its device; a later one picks up the result."""
-    while _waiting:
-        try:
-            recording = _waiting.popleft()
-        except IndexError:
-            return  # another thread was quicker
-        crowded = len(_waiting) >= _MAX_WAITING
-        if not (wait or crowded or recording.log.table.ready()):
-            _waiting.appendleft(recording)
-            return
-        judging.judge_and_close(recording)
-
-
-def rewind_waiting_calls(undone: Recording) -> None:
-    """Later calls ran before its verdict came, so their copies of the buffers hold its damage."""
-    for later in list(_waiting):
-        for watch, snapshot in undone.snapshots.items():
-            if snapshot is not None and later.snapshots.get(watch) is not None:
-                later.snapshots[watch] = snapshot
-
-
-@contained("measuring a call")
-def observe_waiting_calls() -> None:
-    """For whoever asks for measurements now. The verdicts, which may raise, still come later."""
-    for recording in list(_waiting):
-        if not (recording.observed or _torch.is_tracing()):
-            recording.observed, records = True, recording.log.table.read()
-            judging.observe(recording.upcoming_steps(), judging.observation_of(recording, records))
+    judge_when_ready(recording)
 
 
 @contained("checking one last time")

@@ -23,11 +23,11 @@ from nancheck._faults import contained
 from nancheck._gradients import gradients_of, parameters_of
 from nancheck._ops.record import ABSMAX, MAX, NORM
 from nancheck._watch import judging, postponed
-from nancheck._watch.calls import judge_waiting_calls
 from nancheck._watch.harm import AfterUpdate, Harm, Outcome, Scene, Sign, deliver
 from nancheck._watch.observation import Observation
 from nancheck._watch.recording import Recording
 from nancheck._watch.team import Ballot, Team
+from nancheck._watch.waiting import judge_waiting_calls
 from nancheck._watch.watch import Watch
 from nancheck._watch.weights import Scan
 
