@@ -1,13 +1,16 @@
-"""Writes the tables of docs/benchmarks.md, and its chart, from benchmarks/results.json."""
+"""Writes the tables of docs/benchmarks.md, and its chart, from the two result files here."""
 
 import json
 import re
+from itertools import product
 from pathlib import Path
 
 HERE = Path(__file__).parent
 PAGE, CHART = HERE.parent / "docs/benchmarks.md", HERE.parent / "docs/cost.png"
-RESULTS = json.loads((HERE / "results.json").read_text())
+CPU, GPU = (json.loads((HERE / name).read_text()) for name in ("results.json", "results-gpu.json"))
+FIGURES = CPU["figures"] | GPU["figures"]
 TYPES = ("float16", "bfloat16", "float32")
+THREADS = {"one": "one thread", "all": "all threads"}
 MODELS = {"GPT-2": "language_model", "ResNet-50": "resnet50"}
 PEERS = {
     "`detect_anomaly`": "detect_anomaly",
@@ -17,7 +20,7 @@ PEERS = {
 
 
 def figure(benchmark, what):
-    return RESULTS["figures"].get(benchmark, {}).get(what)
+    return FIGURES.get(benchmark, {}).get(what)
 
 
 def cell(benchmark, what, style="{:.2f}", *, interval=True):
@@ -34,7 +37,55 @@ def cell(benchmark, what, style="{:.2f}", *, interval=True):
 
 
 def machine():
-    return [RESULTS["machine"], RESULTS["machine"].values()]
+    return [CPU["machine"], CPU["machine"].values()]
+
+
+def gpu_machine():
+    keys = ("gpu", "processor", "python", "torch")
+    return [keys, [GPU["machine"][key] for key in keys]]
+
+
+def gpu_steps():
+    yield "Model", "Step, ms", "Control", "Watched", "Target", "`every=1`"
+    for label, name, target in (
+        ("Llama 7B, bfloat16, 16,384 tokens", "llama_7b[none]", "1.01"),
+        ("The same, with nancheck's scaler on both sides", "llama_7b[nancheck]", "1.003"),
+        ("Llama 1B, float16 autocast, torch's scaler, 8,192 tokens", "llama_1b", "1.01"),
+        ("GPT-2, bfloat16 autocast, 8,192 tokens", "gpt2", ""),
+    ):
+        if name in FIGURES:
+            control, watched, swept = (cell(name, f"{side} / unwatched", "{:.3f}") for side in ("control", "watched", "every=1"))  # fmt: skip
+            yield label, cell(name, "unwatched step, ms", "{:,.0f}", interval=False), control, watched, target, swept  # fmt: skip
+
+
+def gpu_others():
+    yield "Time", "Result", "Target"
+    for label, name, what, target in (
+        ("`nancheck.unscale_` on 1B float16 gradients, over torch's", "unscale[torch.float16]", "nancheck / torch", "1"),
+        ("The same in float32", "unscale[torch.float32]", "nancheck / torch", "1"),
+        ("A hook's record on the host, over `tensor.sum()`", "a_hook_on_the_host", "100 hooks / 100 sums", ""),
+        *((f"A Llama 1B step under {tool}, over an unwatched one", "peers", f"{side} / unwatched", "") for tool, side in PEERS.items()),
+    ):  # fmt: skip
+        if name in FIGURES:
+            yield label, cell(name, what), target
+
+
+def gpu_scan():
+    sizes = (4, 64, 256, 1024)
+    yield "Type", *(f"{size:,} MiB" for size in sizes)
+    for dtype in ("float8_e4m3fn", *TYPES, "float64"):
+        yield dtype, *(
+            cell(name, "scan, GB/s", "{:,.0f}", interval=False) + ", " + cell(name, "copy / scan", "{:.3f}", interval=False)
+            for name in (f"scan[{dtype}-{size}]" for size in sizes)
+        )  # fmt: skip
+
+
+def where_time_goes():
+    yield "Model", "Step", "GB scanned", "GB/s", "Share of nancheck's time"
+    for label, model in MODELS.items():
+        for step, side in (("Ordinary", "ordinary"), ("Sweep", "every=1")):
+            columns = (("GB scanned", "{:.2f}"), ("GB/s", "{:.0f}"), ("share in scans", "{:.0%}"))
+            yield label, step, *(cell(f"steps[eager-{model}]", f"{side}: {what}", style) for what, style in columns)  # fmt: skip
 
 
 def steps():
@@ -74,23 +125,23 @@ def peers():
 def scan():
     yield "Peer", "Setting", *TYPES, "Target"
     for isa in ("avx512", "avx2"):
-        for threads in ("one", "all"):
+        for threads in THREADS:
             names = (f"from_memory[{isa}-{threads}-{dtype}]" for dtype in TYPES)
-            setting = f"256 MiB, {isa}, {'one thread' if threads == 'one' else 'all threads'}"
+            setting = f"256 MiB, {isa}, {THREADS[threads]}"
             yield (
                 "A plain read",
                 setting,
-                *(cell(n, "read / scan", interval=False) for n in names),
+                *(cell(n, "read / scan", "{:.3f}", interval=False) for n in names),
                 0.95,
             )
-    for label, side, target in (
-        ("`torch.aminmax`", "aminmax", "2.5 in cache, in 16 bits"),
-        ("torch's expression for four fields", "four fields", 10),
-    ):
-        for mib in (1, 8, 256):
-            names = (f"against_torch[{mib}-{dtype}]" for dtype in TYPES)
-            cells = (cell(name, f"{side} / scan", "{:.1f}", interval=False) for name in names)
-            yield label, f"{mib} MiB", *cells, target
+    for mib, threads in product((1, 8, 256), THREADS):
+        names = [f"against_torch[{threads}-{mib}-{dtype}]" for dtype in TYPES]
+        ours, reads = ([cell(n, f"aminmax / {side}", "{:.1f}", interval=False) for n in names] for side in ("scan", "read"))  # fmt: skip
+        target = "2.5 in 16 bits" if mib < 256 else ""
+        yield "`torch.aminmax`", f"{mib} MiB, {THREADS[threads]}", *map("{} ({})".format, ours, reads), target  # fmt: skip
+    for mib in (1, 8, 256):
+        cells = (cell(f"against_torch[all-{mib}-{dtype}]", "four fields / scan", "{:.0f}", interval=False) for dtype in TYPES)  # fmt: skip
+        yield "torch's expression for four fields", f"{mib} MiB, all threads", *cells, 10
 
 
 def others():
@@ -115,16 +166,16 @@ def others():
 
 
 def llama():
-    yield "Step", "GB scanned", "Launches", "Waits"
+    yield "Step", "GB scanned", "Launches", "Waits", "Collectives"
     for kind in ("ordinary", "sweep"):
-        counts = ("GB scanned", "launches", "waits")
+        counts = ("GB scanned", "launches", "waits", "collectives")
         yield kind.title(), *(cell("llama", f"{kind}: {what}", "{:,.0f}") for what in counts)
 
 
 def estimate():
     yield "Estimate for an H100, sweeps included", "Added", "Target"
     yield "`install`", cell("llama", "install: estimated %", "{:.2f}%"), "1%"
-    yield "With nancheck's scaler", cell("llama", "with the scaler: estimated %", "{:.2f}%"), "0.3%"
+    yield "With nancheck's scaler", cell("llama", "with the scaler: estimated %", "{:.3f}%"), "0.3%"
 
 
 def markdown(rows):
