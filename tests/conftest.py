@@ -3,6 +3,8 @@ import os
 # A fault inside nancheck costs users a warning. Here it must fail the test.
 os.environ["NANCHECK_STRICT"] = "1"
 
+
+import device_thread
 import emulation
 import hypothesis
 import pytest
@@ -89,6 +91,16 @@ def device(request):
     if request.param == "emulated cuda":
         request.getfixturevalue("emulated")
     return "cpu"
+
+
+@pytest.fixture
+def autograd_thread(monkeypatch):
+    """Request it after `device`: a GPU has the real one."""
+    engine = device_thread.Engine(torch.autograd.Variable._execution_engine)
+    if torch.get_default_device().type == "cpu":
+        monkeypatch.setattr(torch.autograd.Variable, "_execution_engine", engine)
+    yield
+    engine.stop()
 
 
 @pytest.fixture(params=["cpu", needing_gpu("cuda")])

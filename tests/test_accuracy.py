@@ -26,6 +26,12 @@ def test_case(path, stock_scaler, every):
     assert scorer["judge"](path, runpy.run_path(str(path)), options) == []
 
 
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("path", CASES, ids=lambda path: path.stem)
+def test_case_with_backward_on_another_thread(path, autograd_thread):
+    test_case(path, stock_scaler=False, every=None)
+
+
 @pytest.fixture
 def drawn_on_the_host(monkeypatch):
     """A case's answer holds for the CPU's random weights and data."""

@@ -9,36 +9,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import nancheck
-from nancheck._watch.threads import thread
 
-
-@pytest.fixture(autouse=True)
-def device_thread(device, monkeypatch):
-    if device == "cpu":
-        pool, run = ThreadPoolExecutor(1), torch.autograd._engine_run_backward
-
-        def elsewhere(*args, **kwargs):
-            if torch._C._current_graph_task_id() != -1 or not torch._C._is_multithreading_enabled():
-                return run(*args, **kwargs)
-            modes = torch.utils._python_dispatch._get_current_dispatch_mode_stack()
-
-            def inheriting():
-                for mode in modes:
-                    torch._C._push_on_torch_dispatch_stack(mode)
-                try:
-                    return run(*args, **kwargs)
-                finally:
-                    for _ in modes:
-                        torch._C._pop_torch_dispatch_stack(None)
-
-            return pool.submit(inheriting).result()
-
-        monkeypatch.setattr(torch.autograd, "_engine_run_backward", elsewhere)
-    yield
-    # The device's thread outlives the test, and conftest clears only the main one.
-    leaf = torch.ones(1, requires_grad=True)
-    leaf.register_hook(lambda gradient: vars(thread).clear())
-    (leaf * 2).sum().backward()
+pytestmark = pytest.mark.usefixtures("device", "autograd_thread")
 
 
 class Kink(nn.Module):
