@@ -51,7 +51,8 @@ def note_on_other_ranks(best: Claim, claims: list[Claim]) -> str | None:
     if same:
         return f"{same} other rank{'s' if same > 1 else ''} found the same cause"
     if others and best.incident.phase is None:
-        return f"{len(others)} other ranks also held non-finite values of their own"
+        ranks, their = ("ranks", "their") if len(others) > 1 else ("rank", "its")
+        return f"{len(others)} other {ranks} also held non-finite values of {their} own"
     return None
 
 
