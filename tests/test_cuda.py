@@ -484,16 +484,26 @@ def test_info_tests_each_device(emulated, monkeypatch):
     assert cuda.describe()["  cpu:0"] == "Shim; the self-test passed"
 
 
-def test_another_device_is_made_current_for_each_call(emulated, monkeypatch):
+@pytest.mark.parametrize("first_use", [False, True])
+def test_another_device_is_made_current_for_each_call(emulated, monkeypatch, first_use):
     @contextmanager
     def guard(index):
-        emulated.set("current_device", 0)
+        before = current[-1]
+        select(0)
         yield
-        emulated.set("current_device", 1)
+        select(before)
 
-    emulated.set("current_device", 1)
-    monkeypatch.setattr(torch.cuda, "current_device", lambda: 1)
+    def select(index):
+        current.append(index)
+        emulated.set("current_device", index)
+
+    current = []
+    select(1)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: current[-1])
     monkeypatch.setattr(torch.cuda, "device", guard)
+    if first_use:
+        cuda._problems.clear()
+    assert cuda.serves(CPU)
     records = nancheck.unscale_([torch.ones(4)], torch.zeros(()), torch.tensor(0.5))
     assert records[0, NORM] == nancheck.stats(torch.ones(1)).norm == 1
 

@@ -15,6 +15,7 @@ from torch._dynamo.utils import counters
 from torch.profiler import ProfilerActivity, profile
 
 import nancheck
+from nancheck._ops import cuda
 from nancheck._ops.record import MAX
 from nancheck._ops.table import Table
 
@@ -243,3 +244,4 @@ def test_tensors_on_a_device_that_is_not_current():
     table.write_many(tensors)
     assert table.read()[:, MAX].tolist() == [4, 6, 8, 10]
     assert torch.cuda.current_device() == before
+    assert all(cuda.serves(tensor.device) for tensor in tensors)

@@ -176,7 +176,7 @@ def _find_problem(device: torch.device) -> str | None:
         if driver // 1000 < runtime // 1000:
             found = f"supports only CUDA {_version(driver)}" if driver else "was not found"
             return f"they need CUDA {_version(runtime)}, and the driver {found}. {_REINSTALL}"
-        with _torch.unobserved():
+        with _torch.unobserved(), _made_current(device):
             passed = _self_test(device)
     except torch.OutOfMemoryError:
         raise
