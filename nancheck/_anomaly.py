@@ -155,7 +155,7 @@ class _Detector(LiveTracer):
             self._scale = forward.inputs[-1].stats.max
         if invocation.name in _ASSERT_FINITE:
             reach = f"it reached `{invocation.name}`, which refuses it"
-            self._raise_for(self._origins_in(invocation.tensors), reach)
+            self._raise_for(self._origins_in(invocation.tensors[:2]), reach)  # not its weights
         if callers.starts_backward:
             self._raise_for(self._origins_in(invocation.tensors), "it reached the loss")
             self._loose.intersection_update(self._stored)  # the others were by-products

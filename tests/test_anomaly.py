@@ -163,6 +163,13 @@ def test_it_raises_before_an_operation_that_would_assert_on_a_gpu(refuse):
     assert "which refuses it" in str(incident_of(lambda: refuse(data)))
 
 
+def test_a_nan_weight_that_is_masked_afterwards_raises_nothing():
+    weights, half = torch.tensor([1.0, NAN]), torch.full((2,), 0.5)
+    with nancheck.detect_anomaly():
+        losses = F.binary_cross_entropy(half, half, weights, reduction="none")
+        assert losses[weights.isfinite()].item() == pytest.approx(0.693, abs=1e-3)
+
+
 def test_a_placeholder_raises_nothing():
     with nancheck.detect_anomaly():
         padded = torch.cat([torch.full((2,), NAN), torch.ones(2)])
