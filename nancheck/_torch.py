@@ -80,6 +80,7 @@ def set_version(tensor: Tensor, value: int) -> None:
 current_node: Callable[[], Node | None] = torch._C._current_autograd_node
 next_node_number: Callable[[], int] = torch.autograd._get_sequence_nr  # type: ignore[attr-defined]
 ENGINE_CODE = torch.autograd.graph._engine_run_backward.__code__
+FUNCTIONAL_CALL_CODE = torch.nn.utils.stateless._functional_call.__code__
 CLIP_HELPERS = ("_get_total_norm", "_clip_grads_with_norm_")
 
 

@@ -13,6 +13,7 @@ from filelock import FileLock
 
 from nancheck import _C, _monitor
 from nancheck._ops import cuda, native
+from nancheck._watch import tape
 from nancheck._watch.noting import hide_mode
 from nancheck._watch.threads import thread
 from nancheck._watch.watch import active_watches
@@ -99,6 +100,7 @@ def autograd_thread(monkeypatch):
     engine = device_thread.Engine(torch.autograd.Variable._execution_engine)
     if torch.get_default_device().type == "cpu":
         monkeypatch.setattr(torch.autograd.Variable, "_execution_engine", engine)
+        monkeypatch.setattr(tape, "_may_have_autograd_threads", lambda tensor: True)
     yield
     engine.stop()
 

@@ -136,6 +136,85 @@ def test_a_derivative_kept_as_an_attribute_is_no_input(bad_step):
     assert where(monitor)[1] in ("backward", None), monitor.incidents[0]
 
 
+def test_a_derivative_of_leaves_alone_is_no_input():
+    class Potential(nn.Linear):
+        def forward(self, distances):
+            distances = distances.detach().requires_grad_()
+            energy = self.bias * distances.pow(0.5)
+            (self.forces,) = torch.autograd.grad(energy.sum(), distances, create_graph=True)
+            return energy
+
+    far_ahead()
+    model = Potential(1, 4)
+    optimizer = sgd(model)
+    monitor = watch(model, optimizer)
+    for number in range(4):
+        optimizer.zero_grad()
+        (model(torch.full((8, 4), 3.0 - number)).mean() + model.forces.square().mean()).backward()
+        optimizer.step()
+    assert where(monitor) == (3, "backward", "", "pow")
+
+
+class Twice(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x):
+        return x * 2
+
+    @staticmethod
+    def backward(context, gradient):
+        return Twice.apply(gradient)
+
+
+class TwiceWithSetup(torch.autograd.Function):
+    @staticmethod
+    def forward(x):
+        return x * 2
+
+    @staticmethod
+    def setup_context(context, inputs, output):
+        pass
+
+    @staticmethod
+    def backward(context, gradient):
+        return TwiceWithSetup.apply(gradient)
+
+
+def count_up_to(number):
+    leaf = torch.ones(1, requires_grad=True)
+    with torch.enable_grad(), torch._C.DisableTorchFunction():
+        while torch.autograd._get_sequence_nr() < number:
+            leaf * 2
+
+
+@pytest.mark.parametrize("function", [Twice, TwiceWithSetup])
+def test_two_functions_whose_nodes_have_one_number_are_told_apart(function):
+    numbers, leaf = [torch.autograd._get_sequence_nr()], torch.ones(1, requires_grad=True)
+    leaf.register_hook(lambda _: numbers.append(torch.autograd._get_sequence_nr()))
+    (leaf * 2).sum().backward()
+    shared = max(numbers) + 1000
+
+    def double(x):
+        doubled = function.apply(x)
+        if not monitor.incidents and not slopes:  # and not in a replay
+            doubled.register_hook(lambda _: count_up_to(shared))
+        return doubled
+
+    model, slopes = nn.Sequential(Fn(double), nn.Linear(4, 4), nn.Sigmoid()), []
+    nn.init.uniform_(model[1].weight, 0.1, 0.5)  # so every slope is positive
+    optimizer = sgd(model)
+    monitor = watch(model, optimizer)
+    x = torch.randn(8, 4, requires_grad=True)
+    y = model(x)
+    negated = -y
+    count_up_to(shared)
+    negated = function.apply(negated)
+    slopes += torch.autograd.grad(y.sum(), x, create_graph=True)
+    assert slopes[0].grad_fn._sequence_nr() == negated.grad_fn._sequence_nr()
+    (slopes[0].log().sum() + negated.sqrt().sum()).backward()
+    optimizer.step()
+    assert where(monitor) == (0, "loss", None, "sqrt")
+
+
 def test_a_gradient_caught_by_a_hook_is_no_input():
     far_ahead()
     model, caught = kinked(), []
@@ -171,6 +250,37 @@ def test_a_gradient_penalty():
         (score + slope.square().sum()).backward()
         optimizer.step()
     assert where(monitor)[:3] == (3, "backward", "2")
+
+
+def test_a_gradient_penalty_with_accumulation_and_clipping():
+    model = kinked()
+    optimizer = sgd(model)
+    monitor = watch(model, optimizer)
+    for offset in (5, -5):
+        x = torch.randn(8, 4, requires_grad=True)
+        score = model(x).mean()
+        (slope,) = torch.autograd.grad(score, x, create_graph=True)
+        (slope.square().sum() + (score + offset).sqrt()).backward()
+    nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+    optimizer.step()
+    assert where(monitor) == (0, "loss", None, "sqrt")
+
+
+@pytest.mark.parametrize("bad_step", [0, 3])
+def test_a_module_is_not_blamed_for_the_weights_that_functional_call_gave_it(bad_step):
+    model = kinked()
+    optimizer = sgd(model)
+    monitor = watch(model, optimizer, on_incident="skip")
+    for number in range(bad_step + 1):
+        model[2].armed = number == bad_step
+        optimizer.zero_grad()
+        x, weights = torch.randn(8, 4), dict(model.named_parameters())
+        slopes = torch.autograd.grad(model(x).mean(), list(weights.values()), create_graph=True)
+        fast = {name: w - 0.1 * s for (name, w), s in zip(weights.items(), slopes, strict=True)}
+        torch.func.functional_call(model, fast, x).square().mean().backward()
+        optimizer.step()
+    assert where(monitor) == (bad_step, None, None, None)
+    assert "weights from `functional_call`" in str(monitor.incidents[0])
 
 
 @pytest.mark.parametrize("checkpointed", [False, True])

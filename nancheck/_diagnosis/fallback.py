@@ -81,6 +81,8 @@ def _read(harm: Harm) -> Finding:
     node = _birthplace(root)
     if node is root and root.bad_input:
         return _from_inputs(harm, root)
+    if root.visit.call.borrows_weights:
+        return Finding(None, notes=["the model ran on weights from `functional_call`"])
     if state := _damaged_state(harm, node.visit.module):
         return state
     if harm.recording is not None and harm.recording.weights_moved:

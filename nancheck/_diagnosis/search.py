@@ -87,7 +87,8 @@ def _search(
             origins = origins_in(replay)
         except Unavailable as reason:
             raise Unavailable(replay.obstacle or str(reason)) from None
-        same_gradients = scale is None and any(entry.kind is Kind.BACKWARD for entry in entries)
+        backwards = {entry for entry in recording.tape.entries if entry.kind is Kind.BACKWARD}
+        same_gradients = scale is None and bool(backwards) and backwards.issubset(entries)
         if origins is None and replay.obstacle is None:
             raise HarmNotRepeated(_DIFFERS)
         if origins is None or evidence.disagreement(

@@ -3,6 +3,7 @@
 import sys
 import weakref
 from functools import partial
+from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
@@ -128,12 +129,19 @@ def _begin(probe: Probe, module: nn.Module, args: Any, kwargs: Any) -> _Begun | 
         recording.note_call(call)
         return None
     call.after_backward = recording.stage is Stage.GRADIENTS
-    call.training = module.training
+    call.training, call.borrows_weights = module.training, _in_functional_call()
     call.random = recording.random_state()
     recording.tape.freeze(call, args, kwargs)
     recording.tape.append(call)
     runner = Runner(call, recording.log, partial(recording.tape.bind, call))
     return _Begun(recording, runner, runner.begin(probe, module, args, kwargs))
+
+
+def _in_functional_call() -> bool:
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and frame.f_code is not _torch.FUNCTIONAL_CALL_CODE:
+        frame = frame.f_back
+    return frame is not None
 
 
 def begin_in_graph(probe: Probe, module: nn.Module, training: bool) -> tuple[Recording, Call]:

@@ -5,7 +5,8 @@ import. Its forward's frame has all that is needed.
 """
 
 import inspect
-from collections.abc import Iterator
+import weakref
+from collections.abc import Callable, Iterator
 from functools import lru_cache
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
@@ -27,6 +28,28 @@ class FunctionCall(NamedTuple):
         if self.context is not None:
             return bool(self.context.next_functions)  # none under no_grad
         return any(isinstance(arg, Tensor) and arg.requires_grad for arg in self.args)
+
+    def node_test(self) -> Callable[[Any], bool]:
+        """Tells its node from another with the same number, which another thread may have made.
+
+        It keeps no graph alive. With no context to go by, the node is known by its first input.
+        """
+        if self.context is not None:
+            context = weakref.ref(self.context)
+            return lambda node: node is context()
+        first = next(arg for arg in self.args if isinstance(arg, Tensor) and arg.requires_grad)
+        function, leaf, mark = self.function, id(first), object()
+        if first.grad_fn is not None:
+            first.grad_fn.metadata[mark] = True  # type: ignore[index]
+
+        def is_first(node: Any) -> bool:
+            return id(node.variable) == leaf if hasattr(node, "variable") else mark in node.metadata
+
+        def is_its_node(node: Any) -> bool:
+            parents = (parent for parent, _ in node.next_functions if parent is not None)
+            return _torch.function_of(node) is function and any(map(is_first, parents))
+
+        return is_its_node
 
 
 class PassOn(Function):

@@ -115,7 +115,7 @@ def note_function(recording: Recording, running: FunctionCall) -> bool:
     site = locate(running.frame.f_back)
     entry = recording.new_entry(Kind.FUNCTION, running.function.apply, site, running.args, {})
     entry.modes, entry.random = entry.modes._replace(grad=True), recording.random_state()
-    recording.tape.functions[running.node_number] = entry
+    recording.tape.functions[running.node_number] = entry, running.node_test()
     recording.tape.append(entry)
     return True
 

@@ -7,10 +7,9 @@ pass. Its arguments are kept with each tensor replaced by a Value that says wher
 import enum
 import weakref
 from collections.abc import Callable, Container, Hashable
-from itertools import islice
 from typing import Any
 
-from torch import Generator, Tensor, nn
+from torch import Generator, Tensor, cuda, nn
 from torch.autograd.function import BackwardCFunction
 
 from nancheck import _torch
@@ -24,7 +23,6 @@ from nancheck._watch.trees import Copier
 _COPY_BYTES = 2**20
 # Of a KV cache only the counters are copied. A call writes the same entries again when repeated.
 OBJECT_COPY_BYTES = 256
-_MAX_ANCESTORS = 64
 
 
 class Kind(enum.Enum):
@@ -118,13 +116,14 @@ class Tape:
         self._is_buffer = is_buffer
         self._values: dict[int, tuple[weakref.ref[Tensor], Value]] = {}
         self.uses_gradients = False
-        self.functions: dict[int, Entry] = {}  # by the number of their autograd node
+        # By the number of their autograd node, each with a test for that node.
+        self.functions: dict[int, tuple[Entry, Callable[[Any], bool]]] = {}
         self._first_node = _torch.next_node_number()
 
     def value_of(self, tensor: Tensor) -> Value | None:
         if self.functions and isinstance(node := tensor.grad_fn, BackwardCFunction):
-            entry = self.functions.get(_torch.node_number(node))
-            if entry is not None:
+            entry, is_its_node = self.functions.get(_torch.node_number(node), (None, bool))
+            if entry is not None and is_its_node(node):
                 return entry.results.setdefault(tensor.output_nr, Value(entry))
         known = self._values.get(id(tensor))
         return known[1] if known is not None and known[0]() is tensor else None
@@ -167,7 +166,9 @@ class Tape:
             self.bytes -= entry.bytes
             _release(entry)
         del self.entries[:start]
-        self.functions = {n: entry for n, entry in self.functions.items() if entry not in dropped}
+        self.functions = {
+            n: noted for n, noted in self.functions.items() if noted[0] not in dropped
+        }
         self._values = {
             key: (tensor, value)
             for key, (tensor, value) in self._values.items()
@@ -181,22 +182,19 @@ class Tape:
         self.functions.clear()
         self._values.clear()
 
-    def _is_from_this_step(self, node: Any) -> bool:
-        """A GPU's backward pass numbers the nodes that it makes on its own thread. Those are known
-        by their ancestors."""
-        nodes = [node]
-        for ancestor in islice(nodes, _MAX_ANCESTORS if self.entries else 1):
-            if not hasattr(ancestor, "variable"):
-                if _torch.node_number(ancestor) >= self._first_node:
-                    return True
-                nodes += [parent for parent, _ in ancestor.next_functions if parent is not None]
-        return False
+    def _may_be_from_this_step(self, tensor: Tensor) -> bool:
+        """A device's backward pass numbers the nodes that it makes on its own thread. So once any
+        code has run, a low number no longer proves that a node is older than the step."""
+        if (node := tensor.grad_fn) is None:
+            return False
+        if self.entries and _may_have_autograd_threads(tensor):
+            return True
+        return _torch.node_number(node) >= self._first_node
 
     def _outside_value(self, entry: Entry, tensor: Tensor, in_object: bool) -> Value:
         if isinstance(tensor, nn.Parameter) or self._is_buffer(tensor):
             return State(tensor)
-        node = tensor.grad_fn
-        computed = node is not None and self._is_from_this_step(node)
+        computed = self._may_be_from_this_step(tensor)
         self.has_gaps |= computed
         value = Given(entry, tensor, computed)
         plain = is_plain(tensor)
@@ -216,6 +214,10 @@ class Tape:
         return value
 
 
+def _may_have_autograd_threads(tensor: Tensor) -> bool:
+    return not tensor.is_cpu or cuda.is_initialized()
+
+
 def _release(entry: Entry) -> None:
     """Entries and values refer to each other; copies must not wait for the garbage collector."""
     entry.arguments, entry.results, entry.random = ((), {}), {}, None
@@ -228,6 +230,7 @@ class Call(Entry):
 
     __slots__ = (
         "attributes",
+        "borrows_weights",
         "deep",
         "got_gradient",
         "has_unread_gradient",
@@ -244,6 +247,7 @@ class Call(Entry):
         self.links_inside = links  # what inner modules return or store counts as a result too
         self.attributes: dict[nn.Module, dict[str, Any] | bool] = {}
         self.hooks: list[weakref.ref[Any]] = []  # the autograd graph keeps these alive
+        self.borrows_weights = False  # torch.func.functional_call has replaced the module's own
         self.got_gradient = False
         self.has_unread_gradient = False  # see Recording.unused_outputs
         self.training = True
