@@ -5,8 +5,16 @@
 
 namespace {
 
-typedef uint64_t Line __attribute__((vector_size(64)));
-constexpr int64_t kStep = 4 * sizeof(Line);
+// A vector wider than the processor's would live on the stack, and the read would be the slower.
+#if defined(__AVX512F__)
+constexpr int kVectorBytes = 64;
+#elif defined(__AVX2__)
+constexpr int kVectorBytes = 32;
+#else
+constexpr int kVectorBytes = 16;
+#endif
+typedef uint64_t Words __attribute__((vector_size(kVectorBytes)));
+constexpr int kLineBytes = 64, kStep = 4 * kLineBytes;
 
 struct Job {
   const char* data;
@@ -17,18 +25,18 @@ struct Job {
 void read_steps(int64_t begin, int64_t end, void* context) {
   Job& job = *static_cast<Job*>(context);
   const char* data = job.data;
-  Line bits[4] = {};
+  Words bits[4] = {};
   for (int64_t step = begin; step < end; ++step) {
-    for (int i = 0; i < 4; ++i) {
-      const char* address = data + step * kStep + i * sizeof(Line);
-      __builtin_prefetch(address + 8192);
-      Line line;
-      std::memcpy(&line, address, sizeof line);
-      bits[i] ^= line;
+    for (int i = 0; i < kStep / kVectorBytes; ++i) {
+      const char* address = data + step * kStep + i * kVectorBytes;
+      if (i * kVectorBytes % kLineBytes == 0) __builtin_prefetch(address + 8192);
+      Words words;
+      std::memcpy(&words, address, sizeof words);
+      bits[i % 4] ^= words;
     }
   }
-  const Line all = bits[0] ^ bits[1] ^ bits[2] ^ bits[3];
-  for (int lane = 0; lane < 8; ++lane) job.bits ^= all[lane];
+  const Words all = bits[0] ^ bits[1] ^ bits[2] ^ bits[3];
+  for (int lane = 0; lane < kVectorBytes / 8; ++lane) job.bits ^= all[lane];
 }
 
 }  // namespace
