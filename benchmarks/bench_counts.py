@@ -18,7 +18,8 @@ from nancheck._ops.table import Table
 from nancheck._watch.team import Team
 
 TOKENS, EVERY = 16_384, 100
-FLOPS, BYTES_PER_SECOND, LAUNCH, WAIT = 400e12, 3e12, 5e-6, 1e-3
+FLOPS, BYTES_PER_SECOND = 400e12, 3e12
+LAUNCH, WAIT = 6e-6, 2e-3  # as measured on an H200; see docs/benchmarks.md
 # The limits of one launch over a list, from csrc/cuda/plan.h, for tensors of 16 MiB and more.
 TENSORS_PER_LAUNCH, LARGE_TENSORS_PER_LAUNCH = 180, 12
 
