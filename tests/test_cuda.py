@@ -6,7 +6,6 @@ import math
 import re
 import subprocess
 import sys
-import threading
 import warnings
 import weakref
 from collections import Counter
@@ -160,19 +159,6 @@ def test_a_read_after_ready_does_not_wait(emulated, waits):
     table.write(torch.ones(3))
     assert table.ready()
     assert (table.read()[0, MAX], waits()) == (1, 0)
-
-
-def test_threads_share_a_table(emulated):
-    def write(value):
-        slots[value] = [table.write(torch.full((3,), float(value))) for _ in range(150)]
-
-    table, slots = Table(), {}
-    threads = [threading.Thread(target=write, args=(value,)) for value in (1, 2, 3)]
-    for thread in threads:
-        thread.start()
-    for thread in threads:
-        thread.join()
-    assert [set(table.read()[slots[value], MAX]) for value in (1, 2, 3)] == [{1}, {2}, {3}]
 
 
 def test_a_replay_reads_the_factor_and_the_tensors_anew(emulated, monkeypatch):

@@ -1,6 +1,5 @@
 """A table's records on their way from devices to the host, in one lane for each stream."""
 
-import threading
 from collections.abc import Hashable, Sequence
 from contextlib import nullcontext
 from typing import NamedTuple
@@ -80,10 +79,9 @@ class _Arrival(NamedTuple):
 
 class Lanes:
     """Nothing is written during the capture of a CUDA graph: every replay would write again, to
-    memory that the table has long given back."""
+    memory that the table has long given back. The table's lock guards them."""
 
     def __init__(self) -> None:
-        self._lock = threading.RLock()  # autograd has a thread for each device
         self._lanes: dict[tuple[torch.device, Hashable], _Lane] = {}
         self._latest: _Lane | None = None
         self._arrivals: list[_Arrival] = []
@@ -93,25 +91,22 @@ class Lanes:
 
     def write(self, slot: int, tensor: Tensor, factor: float = 1.0) -> bool:
         """A hook's short way: into the lane that scanned last. False if it does not fit there."""
-        with self._lock:
-            return self._latest is not None and self._latest.write(slot, tensor, factor)
+        return self._latest is not None and self._latest.write(slot, tensor, factor)
 
     def scan(self, device: torch.device, slots: list[int], tensors: Sequence[Tensor]) -> list[int]:
         """Return the indices of the tensors that the device's kernels declined."""
         if cuda.is_capturing(device):
             return []
-        with self._lock:
-            self._latest = self._lane(device)
-            return self._latest.scan(slots, tensors)
+        self._latest = self._lane(device)
+        return self._latest.scan(slots, tensors)
 
     def add(self, slots: list[int], records: Tensor) -> None:
         if slots and not cuda.is_capturing(records.device):
-            with self._lock:
-                self._lane(records.device).add(slots, records)
+            self._lane(records.device).add(slots, records)
 
     def ready(self) -> bool:
         """Start each lane's copy, on its own stream so that no other is held up. Never waits."""
-        with self._lock, _torch.unobserved():
+        with _torch.unobserved():
             if any(cuda.is_capturing(device) for device, _ in self._lanes):
                 return False  # even asking an event would ruin the capture
             for lane in self._lanes.values():
@@ -124,7 +119,7 @@ class Lanes:
 
     def fetch(self, array: Records) -> None:
         """Waits at most once for each device: its current stream waits for the others."""
-        with self._lock, _torch.unobserved():
+        with _torch.unobserved():
             for device in dict.fromkeys(device for device, _ in self._lanes):
                 self._fetch(device, array)
 

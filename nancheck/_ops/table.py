@@ -1,5 +1,6 @@
 """Records by slot number. Writing never waits for a device; reading waits once for each."""
 
+import threading
 from collections import defaultdict
 from collections.abc import Sequence
 
@@ -37,11 +38,16 @@ def foreach_groups(
 
 
 class Table:
-    """A tensor with no readable data gets the empty record, as does one in a graph's capture."""
+    """A tensor with no readable data gets the empty record, as does one in a graph's capture.
+
+    Threads may share one, as autograd's do. A write holds the lock to its end: a scan gives up the
+    GIL, and its row would be lost if the table grew meanwhile.
+    """
 
     _lanes: Lanes | None = None  # until a record is made on a device
 
     def __init__(self, capacity: int = 256) -> None:
+        self._lock = threading.RLock()
         self._array = np.empty((capacity, FIELDS))
         self._rows = native.rows(self._array)
         self._capacity = capacity
@@ -52,62 +58,70 @@ class Table:
 
     def write(self, tensor: Tensor) -> int:
         """Return the slot."""
-        slot = self._size
-        if slot == self._capacity:
-            self._grow(slot + 1)
-        self._size = slot + 1
-        if not self._rows.write(slot, tensor):
-            self._array[slot] = EMPTY  # a fetch may be interrupted
-            if not (self._lanes and self._lanes.write(slot, tensor)):
-                self._write_declined([slot], [tensor], False)
-        return slot
+        with self._lock:
+            slot = self._size
+            if slot == self._capacity:
+                self._grow(slot + 1)
+            self._size = slot + 1
+            if not self._rows.write(slot, tensor):
+                self._array[slot] = EMPTY  # a fetch may be interrupted
+                if not (self._lanes and self._lanes.write(slot, tensor)):
+                    self._write_declined([slot], [tensor], False)
+            return slot
 
     def write_product(self, tensor: Tensor, factor: float) -> int:
         """Like `write(tensor * factor)` for a plain, real tensor, in bounded memory."""
-        slot = self._reserve(1)
-        self._array[slot] = EMPTY
-        if self._lanes is None or not self._lanes.write(slot, tensor, factor):
-            with _torch.without_torch_function():
-                parts = [scan.values_record(p * factor) for p in plain.slices(tensor.detach())]
-                self._store([slot], plain.merge(parts, tensor.device)[None])
-        return slot
+        with self._lock:
+            slot = self._reserve(1)
+            self._array[slot] = EMPTY
+            if self._lanes is None or not self._lanes.write(slot, tensor, factor):
+                with _torch.without_torch_function():
+                    parts = [scan.values_record(p * factor) for p in plain.slices(tensor.detach())]
+                    self._store([slot], plain.merge(parts, tensor.device)[None])
+            return slot
 
     def write_many(self, tensors: Sequence[Tensor], *, coarse: bool = False) -> slice:
         """Return the slots. With `coarse`, only what `plain.coarse_records` gives is promised."""
-        first = self._reserve(len(tensors))
-        if tensors and (declined := self._rows.write_many(first, tensors)):
-            self._write_declined(
-                [first + i for i in declined], [tensors[i] for i in declined], coarse
-            )
-        return slice(first, first + len(tensors))
+        with self._lock:
+            first = self._reserve(len(tensors))
+            if tensors and (declined := self._rows.write_many(first, tensors)):
+                self._write_declined(
+                    [first + i for i in declined], [tensors[i] for i in declined], coarse
+                )
+            return slice(first, first + len(tensors))
 
     def write_records(self, records: Tensor) -> slice:
         """Take over records that another pass has made."""
-        first = self._reserve(len(records))
-        slots = slice(first, first + len(records))
-        self._array[slots] = EMPTY
-        with _torch.without_torch_function():
+        with self._lock, _torch.without_torch_function():
+            first = self._reserve(len(records))
+            slots = slice(first, first + len(records))
+            self._array[slots] = EMPTY
             self._store(list(range(slots.start, slots.stop)), records)
-        return slots
+            return slots
 
     def is_on_host(self) -> bool:
-        return self._lanes is None or self._lanes.is_empty()
+        with self._lock:
+            return self._lanes is None or self._lanes.is_empty()
 
     def ready(self) -> bool:
         """Whether `read` would return at once. If not, this starts the copies that it needs."""
-        return self._lanes is None or self._lanes.ready()
+        with self._lock:
+            return self._lanes is None or self._lanes.ready()
 
     def read(self) -> Records:
         """Records from every stream are there, whichever is current."""
-        if self._lanes is not None and not self._lanes.is_empty():
-            self._lanes.fetch(self._array)
-        return self._array[: self._size]
+        with self._lock:
+            if self._lanes is not None and not self._lanes.is_empty():
+                self._lanes.fetch(self._array)
+            return self._array[: self._size]
 
-    def read_alone(self, tensors: Sequence[Tensor]) -> Records:
+    def read_alone(self, tensors: Sequence[Tensor]) -> list[list[float]]:
         """For a table that is only used this way, which is cheaper than a new one each time."""
-        self._size = 0
-        self.write_many(tensors)
-        return self.read()
+        with self._lock:
+            self._size = 0
+            self.write_many(tensors)
+            rows: list[list[float]] = self.read().tolist()
+            return rows
 
     def _reserve(self, count: int) -> int:
         first = self._size
@@ -156,12 +170,14 @@ class Table:
             self._open_lanes().add(slots, records)
 
     def _open_lanes(self) -> Lanes:
-        # In one step, since two of autograd's threads may be the first at once.
-        return self._lanes or vars(self).setdefault("_lanes", Lanes())
+        self._lanes = self._lanes or Lanes()
+        return self._lanes
 
 
 def read_records(tensors: Sequence[Tensor]) -> Records:
-    return Table(len(tensors)).read_alone(tensors)
+    table = Table(len(tensors))
+    table.write_many(tensors)
+    return table.read()
 
 
 def read_stats(tensors: Sequence[Tensor]) -> list[Stats]:

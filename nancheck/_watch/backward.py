@@ -22,7 +22,7 @@ from nancheck._watch.noting import (
 from nancheck._watch.recording import Recording, Suspect, is_scalar
 from nancheck._watch.sites import locate
 from nancheck._watch.tape import Call, Kind
-from nancheck._watch.threads import thread
+from nancheck._watch.threads import backward_turn, thread
 from nancheck._watch.trees import tensors_in
 from nancheck._watch.watch import active_watches
 
@@ -38,7 +38,8 @@ def run_backward(original: Callable[..., None], *args: Any, **kwargs: Any) -> No
     """Stands in for torch.autograd.backward."""
     was_busy = thread.busy
     with ModeHidden():
-        begun = _begin(original, args, kwargs)
+        with backward_turn:
+            begun = _begin(original, args, kwargs)
         thread.busy = True
         try:
             original(*args, **kwargs)
@@ -86,13 +87,15 @@ def _recording_of_another_thread(roots: list[Tensor]) -> Recording | None:
 @contained("ending a backward pass")
 def _end(begun: _Pass, keeps_graph: bool) -> None:
     recording = begun.recording
-    recording.log.unused_outputs = ()
-    reached = recording.log.gradients_seen > begun.gradients_before or thread.runner is not None
-    if not reached or not recording.snapshots:
-        return  # some other model's loss, or the optimizer stepped during backward
-    recording.note_backward(begun.losses, keeps_graph)
-    if not recording.scaled and not any(w.expects_optimizer() for w in recording.snapshots):
-        judging.judge_without_optimizer(recording, goes_on=keeps_graph)
+    with backward_turn:
+        recording.log.unused_outputs = ()
+        reached = recording.log.gradients_seen > begun.gradients_before or thread.runner is not None
+        if not reached or not recording.snapshots:
+            return  # some other model's loss, or the optimizer stepped during backward
+        recording.note_backward(begun.losses, keeps_graph)
+        if recording.scaled or any(watch.expects_optimizer() for watch in recording.snapshots):
+            return
+    judging.judge_without_optimizer(recording, goes_on=keeps_graph)
 
 
 @_torch.compiled_through
@@ -155,9 +158,10 @@ class _ReturningGradient:
     @contained("noting a gradient")
     def __call__(self, gradients: tuple[Tensor | None, ...]) -> None:
         recording, call, gradient = self._recording(), self._call(), gradients[self._output]
-        if recording is None or call is None or gradient is None or self._key not in call.results:
+        if recording is None or call is None or gradient is None:
             return
-        value = call.results[self._key]
-        recording.note_returning_gradient(value, gradient)
-        if self._loss_slot is not None:
-            recording.suspects.append(Suspect(Sign.LOSS, self._loss_slot, value))
+        with backward_turn:
+            if (value := call.results.get(self._key)) is not None:
+                recording.note_returning_gradient(value, gradient)
+                if self._loss_slot is not None:
+                    recording.suspects.append(Suspect(Sign.LOSS, self._loss_slot, value))

@@ -13,6 +13,7 @@ from nancheck._ops.pieces import is_plain
 from nancheck._ops.record import ABSMIN, ZEROS
 from nancheck._ops.table import Table
 from nancheck._watch.tape import Call
+from nancheck._watch.threads import backward_turn
 from nancheck._watch.trees import tensors_in
 
 # A recurrent cell can run a block very often in one step. Later calls go unrecorded.
@@ -61,9 +62,10 @@ class _GradientHook:
     @_torch.never_compiled
     def __call__(self, gradients: tuple[Tensor | None, ...]) -> None:
         log, gradient = self._log(), gradients[self._output]
-        if log is not None and log.open and gradient is not None:
+        if log is not None and gradient is not None:
             try:
-                log.add_gradient_at(self._slot, gradient)
+                with backward_turn:
+                    log.add_gradient_at(self._slot, gradient)
             except Exception as error:
                 _faults.contain(error, "recording a gradient")
 
@@ -133,7 +135,7 @@ class RecordLog:
         return slot
 
     def add_gradient_at(self, output_slot: int, gradient: Tensor) -> None:
-        if hooked := self._hooked.get(output_slot):
+        if self.open and (hooked := self._hooked.get(output_slot)):
             self.add_gradient(hooked[1], gradient, output_slot)
 
     def add_gradient(

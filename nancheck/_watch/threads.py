@@ -2,13 +2,14 @@
 
 Only forward code consults this. Backward may run on autograd's own threads, so its hooks hold their
 log directly, and the calls that checkpointing repeats there are known by `_torch.in_backward`.
+Each device has one, so whatever touches a step from backward holds `backward_turn`.
 """
 
 import os
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import TYPE_CHECKING
 
 from nancheck import _torch
@@ -33,10 +34,16 @@ class _Thread(threading.local):
 
 
 thread = _Thread()
+backward_turn = threading.RLock()
 
 if hasattr(os, "register_at_fork"):
     # A data loader's worker must not go on noting its parent's step.
     os.register_at_fork(after_in_child=lambda: vars(thread).clear())
+
+
+def turn_if_in_backward() -> AbstractContextManager[object]:
+    """For code that elsewhere may replay or wait for other ranks, and so must hold no lock."""
+    return backward_turn if _torch.in_backward() else nullcontext()
 
 
 class _Traffic:

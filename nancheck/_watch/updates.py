@@ -19,7 +19,7 @@ from nancheck._watch.harm import Outcome
 from nancheck._watch.ledger import Ledger
 from nancheck._watch.noting import hide_mode, open_recording, show_mode
 from nancheck._watch.recording import Recording, Stage
-from nancheck._watch.threads import thread
+from nancheck._watch.threads import thread, turn_if_in_backward
 from nancheck._watch.watch import Watch, active_watches
 from nancheck._watch.weights import find_damage
 
@@ -164,7 +164,8 @@ def _begin(optimizer: Optimizer, scaler: GradScaler | None) -> Update | None:
     if _torch.is_tracing():
         return None
     hide_mode()
-    watches = [watch for watch in active_watches() if watch.uses(optimizer)]
+    with turn_if_in_backward():
+        watches = [watch for watch in active_watches() if watch.uses(optimizer)]
     thread.update = Update(optimizer, watches, scaler)
     return thread.update
 
@@ -212,6 +213,11 @@ def _recording_of(update: Update) -> Recording:
 
 
 def _judge(update: Update) -> None:
+    with turn_if_in_backward():
+        _judge_in_turn(update)
+
+
+def _judge_in_turn(update: Update) -> None:
     if not update.watches:
         if update.scaler is None and not update.dropped and _would_spread_harm(update.optimizer):
             update.dropped = True
@@ -269,14 +275,15 @@ def _are_spoiled(parameters: Iterable[Tensor]) -> bool:
 
 def _end(update: Update) -> None:
     thread.update = None
-    try:
-        if update.hidden is not None:
-            update.hidden.reveal()
-        if not update.dropped:
-            verdict.sweep_after(update)
-    finally:
-        for watch, step in update.steps.items():
-            if watch.sweeping:
-                watch.end_sweep(step)
-        if thread.runner is None and not thread.busy:
-            show_mode()
+    with turn_if_in_backward():
+        try:
+            if update.hidden is not None:
+                update.hidden.reveal()
+            if not update.dropped:
+                verdict.sweep_after(update)
+        finally:
+            for watch, step in update.steps.items():
+                if watch.sweeping:
+                    watch.end_sweep(step)
+            if thread.runner is None and not thread.busy:
+                show_mode()

@@ -28,12 +28,12 @@ class Scan:
         self, tensors: Iterable[Tensor], optimizers: Iterable[Optimizer], table: Table | None = None
     ) -> None:
         items: list[tuple[Tensor, str | None, Tensor]] = [(t, None, t) for t in tensors]
-        items += [
+        items += [  # from copies: in backward, another device's optimizer may be adding state
             (parameter, str(key), value)
             for optimizer in optimizers
-            for parameter, entries in optimizer.state.items()
+            for parameter, entries in dict(optimizer.state).items()
             if isinstance(parameter, Tensor) and isinstance(entries, dict)
-            for key, value in entries.items()
+            for key, value in entries.copy().items()
             if isinstance(value, Tensor)
         ]
         items = [item for item in items if item[2].is_floating_point() or item[2].is_complex()]

@@ -46,7 +46,7 @@ class Frame(NamedTuple):
                 labels.append((label, None))
             else:
                 labels.append((label, "None" if value is None else "not a tensor"))
-        return cls(title, labels, table.read_alone(tensors).tolist(), starts_batch)
+        return cls(title, labels, table.read_alone(tensors), starts_batch)
 
     def is_finite(self) -> bool:
         return not any(row[NONFINITE] for row in self.rows)
