@@ -83,12 +83,8 @@ class Table:
     def write_many(self, tensors: Sequence[Tensor], *, coarse: bool = False) -> slice:
         """Return the slots. With `coarse`, only what `plain.coarse_records` gives is promised."""
         with self._lock:
-            first = self._reserve(len(tensors))
-            if tensors and (declined := self._rows.write_many(first, tensors)):
-                self._write_declined(
-                    [first + i for i in declined], [tensors[i] for i in declined], coarse
-                )
-            return slice(first, first + len(tensors))
+            first = self._write_many(tensors, coarse)
+        return slice(first, first + len(tensors))
 
     def write_records(self, records: Tensor) -> slice:
         """Take over records that another pass has made."""
@@ -111,17 +107,28 @@ class Table:
     def read(self) -> Records:
         """Records from every stream are there, whichever is current."""
         with self._lock:
-            if self._lanes is not None and not self._lanes.is_empty():
-                self._lanes.fetch(self._array)
-            return self._array[: self._size]
+            return self._read()
 
     def read_alone(self, tensors: Sequence[Tensor]) -> list[list[float]]:
         """For a table that is only used this way, which is cheaper than a new one each time."""
         with self._lock:
             self._size = 0
-            self.write_many(tensors)
-            rows: list[list[float]] = self.read().tolist()
+            self._write_many(tensors, False)
+            rows: list[list[float]] = self._read().tolist()
             return rows
+
+    def _write_many(self, tensors: Sequence[Tensor], coarse: bool) -> int:
+        first = self._reserve(len(tensors))
+        if tensors and (declined := self._rows.write_many(first, tensors)):
+            self._write_declined(
+                [first + i for i in declined], [tensors[i] for i in declined], coarse
+            )
+        return first
+
+    def _read(self) -> Records:
+        if self._lanes is not None and not self._lanes.is_empty():
+            self._lanes.fetch(self._array)
+        return self._array[: self._size]
 
     def _reserve(self, count: int) -> int:
         first = self._size
