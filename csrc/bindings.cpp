@@ -134,6 +134,18 @@ void without_gil_if_long(const Layout* layouts, int64_t count, Work work) {
   work();
 }
 
+py::object measure(py::handle tensor) {
+  const std::optional<Layout> layout = readable_layout(tensor, dlpack::kHost);
+  if (!layout) return py::none();
+  Record found;
+  without_gil_if_long(&*layout, 1, [&] { cpu::scan(&*layout, 1, &found); });
+  if (found.numel >= 0x1p53) return py::none();
+  const auto whole = [](double count) { return static_cast<int64_t>(count); };
+  return py::make_tuple(found.min, found.max, found.absmax, whole(found.nonfinite),
+                        whole(found.nan), whole(found.posinf), whole(found.neginf),
+                        whole(found.zeros), found.absmin, found.norm, whole(found.numel));
+}
+
 // One layout for each tensor; an empty one stands in for each that is declined.
 struct Batch {
   template <class Accepts>
@@ -319,6 +331,7 @@ PYBIND11_MODULE(_C, module) {
   module.def("instruction_set", [] { return cpu::current_isa().name; });
   module.def("select_instruction_set", cpu::select_isa);
   module.def("unscalable", unscalable);
+  module.def("measure", measure);
   py::class_<Rows>(module, "Rows", py::module_local())
       .def(py::init<const py::buffer&>())
       .def("write", &Rows::write)

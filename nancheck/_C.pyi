@@ -1,4 +1,5 @@
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import numpy.typing as npt
@@ -20,6 +21,9 @@ def instruction_set() -> str: ...
 def select_instruction_set(name: str, /) -> None: ...
 def unscalable(tensors: Sequence[object], /) -> list[int]:
     """The indices of all but the dense, real tensors that `scale_many` takes, on any device."""
+
+def measure(tensor: torch.Tensor, /) -> tuple[Any, ...] | None:
+    """The fields of a Stats. None if `Rows` would decline the tensor, or a count may be inexact."""
 
 class Rows:
     """Writes records into the rows of a float64 array.

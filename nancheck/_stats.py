@@ -12,7 +12,7 @@ from torch import Tensor
 from nancheck import _torch
 from nancheck._ops import cuda, native, plain, scan
 from nancheck._ops.pieces import Piece, UnreadableError, pieces_of
-from nancheck._ops.record import FIELDS, NUMEL, Stats, from_row
+from nancheck._ops.record import FIELDS, Stats, from_row
 
 Key = TypeVar("Key")
 
@@ -49,11 +49,7 @@ def stats(tensor: Any) -> Any:
 @_torch.never_compiled
 def _measure_one(tensor: Tensor) -> Stats:
     """The general way takes as long as the scan of half a mebibyte."""
-    array = np.empty((1, FIELDS))
-    with _torch.without_torch_function():
-        written = native.rows(array).write(0, tensor)
-    row = array.tolist()[0]
-    return from_row(row) if written and row[NUMEL] < _EXACT else _measure([tensor], None)[0]
+    return native.measure(tensor) or _measure([tensor], None)[0]
 
 
 @_torch.never_compiled

@@ -103,6 +103,12 @@ def test_quantized_and_mkldnn_tensors():
     assert_describes(nancheck.stats(values.to_mkldnn()), values)
 
 
+@pytest.mark.parametrize("kind", DENSE)
+def test_a_tensor_alone_prints_as_in_a_list(kind):
+    tensor = DENSE[kind]()
+    assert repr(nancheck.stats(tensor)) == repr(nancheck.stats([tensor])[0])
+
+
 def test_large_integers_are_exact():
     found = nancheck.stats(torch.tensor([-(2**63), 2**62 + 1, 0, 2**60 + 1]))
     assert (found.min, found.max) == (-(2**63), 2**62 + 1)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from nancheck import _torch
 from nancheck._ops import binary, cuda
-from nancheck._ops.record import EMPTY, Records
+from nancheck._ops.record import EMPTY, Records, Stats
 
 SWITCH = "NANCHECK_CPU"
 
@@ -56,6 +56,13 @@ missing = _choose()
 
 def rows(array: Records) -> Rows:
     return _DecliningRows(array) if missing else binary.module.Rows(array)
+
+
+def measure(tensor: Tensor) -> Stats | None:
+    """None if the kernels do not take it."""
+    with _torch.without_torch_function():
+        fields = None if missing else binary.module.measure(tensor)
+    return None if fields is None else Stats(*fields)
 
 
 def unscalable(tensors: Sequence[object]) -> Sequence[int]:
