@@ -7,6 +7,7 @@ import re
 import subprocess
 import sys
 import sysconfig
+import threading
 from contextlib import contextmanager
 
 import torch
@@ -125,7 +126,7 @@ class Gpu:
         for name in ("launch_status", "drops_launches", "runs_backwards", "current_device"):
             self.set(name, 0)
         self.set("driver_version", module.CUDA_RUNTIME_VERSION)
-        self.stream, self._streams = Stream(self, 0), 0
+        self._default, self._current, self._streams = Stream(self, 0), threading.local(), 0
         self.capturing = self.is_slow = False
         self.waits = 0
 
@@ -143,6 +144,15 @@ class Gpu:
         patch(torch.cuda, "current_device", lambda: cpu.index)
         patch(torch.cuda, "is_initialized", lambda: self.capturing)
         patch(torch.cuda, "is_current_stream_capturing", lambda: self.capturing)
+
+    @property
+    def stream(self):
+        """The current one, which is each thread's own."""
+        return getattr(self._current, "stream", self._default)
+
+    @stream.setter
+    def stream(self, stream):
+        self._current.stream = stream
 
     def set(self, name, value):
         ctypes.c_int.in_dll(self.shim, f"shim_{name}").value = value

@@ -55,6 +55,7 @@ def test_an_optimizer_in_backward_applies_no_nan(policy):
         assert policy == "raise"
     assert monitor.incidents[0].step == 3
     assert all(p.isfinite().all() for p in model.parameters())
+    assert "earlier ones of the step were" in str(monitor.incidents[0])  # the last layer's
 
 
 def test_an_optimizer_in_backward_is_still_watched_after_it_once_raised():

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from loops import NAN, Fn, Net, sgd, step, watch
+from loops import NAN, Fn, Net, here, sgd, step, watch
 from torch import nn
 
 import nancheck
@@ -134,3 +134,36 @@ model(torch.tensor([torch.nan]))
     os.close(theirs)
     assert b"non-finite data" in shown
     assert (b"\x1b[" in shown) == coloured
+
+
+@pytest.mark.parametrize("first", ["applied", "undone", "skipped", "no gradients", "a step ago"])
+def test_it_says_whether_an_earlier_update_of_the_step_stays(first):
+    model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 1))
+    early, late = sgd(model[0]), sgd(model[1])
+    scaler = torch.amp.GradScaler(here())
+    monitor = watch(model, on_incident="skip")
+
+    def backward(part, slope, scale=lambda loss: loss):
+        loss = model(torch.ones(2, 4)).mean()
+        scale(loss + (model[1].bias * 0 + slope).sqrt().sum()).backward(inputs=[*part.parameters()])
+
+    if first == "a step ago":
+        step(model, late)
+        model.zero_grad()
+    before = [parameter.clone() for parameter in model.parameters()]
+    if first == "skipped":
+        backward(model[0], 1, scaler.scale)
+        model[0].bias.grad.fill_(torch.inf)
+        scaler.step(early)
+    elif first != "a step ago":
+        if first != "no gradients":
+            backward(*((model, 0) if first == "undone" else (model[0], 1)))
+        early.step()
+    if first != "undone":
+        backward(model[1], 0)
+    late.step()
+
+    unchanged = all(map(torch.equal, before, model.parameters()))
+    assert unchanged == (first != "applied")
+    words = "no weight was changed" if unchanged else "but earlier ones of the step were"
+    assert words in str(monitor.incidents[0])

@@ -1,9 +1,12 @@
 """A model on several GPUs has as many backward threads, and a server calls one from many."""
 
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 from interleaving import interleavings
-from loops import NAN, Fn, watch
+from loops import NAN, Fn, sgd, watch
 from torch import nn
 
 from nancheck._ops.record import MAX
@@ -88,16 +91,20 @@ class TwoHeads(nn.Module):
         return [head(x).sum() for head in self.heads]
 
 
+def stepping_in_backward(**options):
+    model = TwoHeads()
+    optimizers = {p: torch.optim.SGD([p], lr=0.5, momentum=0.9) for p in model.parameters()}
+    for parameter, optimizer in optimizers.items():
+        nn.init.zeros_(parameter)
+        parameter.register_post_accumulate_grad_hook(lambda _, o=optimizer: o.step())
+    return model, watch(model, list(optimizers.values()), **options)
+
+
 @pytest.mark.parametrize("within", ["updates.py", "verdict.py", "weights.py"])
 @pytest.mark.parametrize("slope", [1.0, NAN])
 def test_optimizers_step_in_backward_on_two_threads(within, slope):
     def scenario():
-        model = TwoHeads()
-        optimizers = {p: torch.optim.SGD([p], lr=0.5, momentum=0.9) for p in model.parameters()}
-        for parameter, optimizer in optimizers.items():
-            nn.init.zeros_(parameter)
-            parameter.register_post_accumulate_grad_hook(lambda _, o=optimizer: o.step())
-        monitor = watch(model, list(optimizers.values()), on_incident="skip")
+        model, monitor = stepping_in_backward(on_incident="skip")
         first, second = model(filled(1))
         return (model, monitor), first.backward, lambda: second.backward(torch.tensor(slope))
 
@@ -108,3 +115,52 @@ def test_optimizers_step_in_backward_on_two_threads(within, slope):
             assert (first, second, monitor.incidents) == (-0.5, -0.5, [])
         else:  # the first update is dropped too if the harm was known by then
             assert (first in (0, -0.5), second, len(monitor.incidents)) == (True, 0, 1)
+            assert ("no weight was changed" in str(monitor.incidents[0])) == (first == 0)
+
+
+def test_a_policy_in_backward_holds_up_no_other_model():
+    both = threading.Barrier(2, timeout=30)
+
+    def agree(incident):
+        both.wait()
+        return "skip"
+
+    def fail(model):
+        model(filled(1))[0].backward(torch.tensor(NAN))
+
+    models, monitors = zip(*(stepping_in_backward(on_incident=agree) for _ in "ab"), strict=True)
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(fail, models))
+    assert [len(monitor.incidents) for monitor in monitors] == [1, 1]
+
+
+def test_an_update_in_backward_is_not_undone_under_its_optimizer():
+    """On another device's thread, it may be running still."""
+    model, monitor = stepping_in_backward(on_incident="skip", outside=False)
+    first, second = model(filled(1))
+    model.heads[1].weight.grad = torch.full((1, 3), NAN)  # as if it had just arrived
+    first.backward()
+    second.backward()
+    assert [head.weight.unique().item() for head in model.heads] == [-0.5, 0]
+    assert "but earlier ones of the step were" in str(monitor.incidents[0])
+
+
+def test_a_model_may_be_watched_and_trained_while_another_steps():
+    def scenario():
+        model = nn.Linear(3, 1)
+        optimizer = sgd(model)
+        monitors = [watch(model, optimizer)]
+        model(filled(1)).sum().backward()
+
+        def train_another():
+            other = nn.Linear(3, 1)
+            monitors.append(watch(other))
+            sgd(other).step()
+            return other
+
+        return monitors, optimizer.step, train_another
+
+    for monitors, _, _ in interleavings(scenario, within="_watch/watch.py"):
+        for monitor in monitors:
+            monitor.close()
+            assert monitor.incidents == []

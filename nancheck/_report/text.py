@@ -234,7 +234,9 @@ def _reach(harm: Harm, step: int, watch: Watch, restores: bool) -> Iterator[str]
         kept = restores and harm.recording is not None and harm.recording.can_restore(harm.buffers)
         reached.append(buffers + (" (restored)" if kept else ""))
     untouched = "; no weight was changed" if restores and harm.sign is not Sign.OUTPUT else ""
-    if untouched and find_damage(watch.parameters(), ()):
+    if untouched and watch.updated_step == harm.steps[watch]:
+        untouched = "; this update was not applied, but earlier ones of the step were"
+    elif untouched and find_damage(watch.parameters(), ()):
         untouched = "; the update was not applied"
     if harm.recording is not None and harm.recording.weights_moved:
         untouched = "; the weights had been moved earlier in this step"

@@ -19,10 +19,10 @@ from nancheck._watch.noting import (
     open_recording,
     run_as_one_entry,
 )
-from nancheck._watch.recording import Recording, Suspect, is_scalar
+from nancheck._watch.recording import Recording, Stage, Suspect, is_scalar
 from nancheck._watch.sites import locate
 from nancheck._watch.tape import Call, Kind
-from nancheck._watch.threads import backward_turn, thread
+from nancheck._watch.threads import thread
 from nancheck._watch.trees import tensors_in
 from nancheck._watch.watch import active_watches
 
@@ -38,8 +38,7 @@ def run_backward(original: Callable[..., None], *args: Any, **kwargs: Any) -> No
     """Stands in for torch.autograd.backward."""
     was_busy = thread.busy
     with ModeHidden():
-        with backward_turn:
-            begun = _begin(original, args, kwargs)
+        begun = _begin(original, args, kwargs)
         thread.busy = True
         try:
             original(*args, **kwargs)
@@ -70,24 +69,28 @@ def _begin(original: Callable[..., None], args: Any, kwargs: Any) -> _Pass | Non
     recording = open_recording() or _recording_of_another_thread(roots)
     if recording is None or not recording.outside:
         return None
-    if thread.runner is None:  # otherwise a replay of the call repeats it
-        recording.tape.append(recording.new_entry(Kind.BACKWARD, original, locate(), args, kwargs))
-    recording.log.unused_outputs = recording.unused_outputs()
-    losses, recording.scaled_losses = recording.scaled_losses, None
-    if losses is None:
-        losses = [recording.suspect(root) for root in roots if is_scalar(root)]
-    return _Pass(recording, losses, recording.log.gradients_seen)
+    with recording.log.turn:
+        if recording.stage is Stage.CLOSED:
+            return None  # by an update in another thread's backward pass
+        if thread.runner is None:  # otherwise a replay of the call repeats it
+            entry = recording.new_entry(Kind.BACKWARD, original, locate(), args, kwargs)
+            recording.tape.append(entry)
+        recording.log.unused_outputs = recording.unused_outputs()
+        losses, recording.scaled_losses = recording.scaled_losses, None
+        if losses is None:
+            losses = [recording.suspect(root) for root in roots if is_scalar(root)]
+        return _Pass(recording, losses, recording.log.gradients_seen)
 
 
 def _recording_of_another_thread(roots: list[Tensor]) -> Recording | None:
-    recordings = (watch.recording for watch in active_watches() if watch.recording is not None)
+    recordings = filter(None, (watch.recording for watch in active_watches()))
     return next((r for r in recordings if any(map(r.tape.value_of, roots))), None)
 
 
 @contained("ending a backward pass")
 def _end(begun: _Pass, keeps_graph: bool) -> None:
     recording = begun.recording
-    with backward_turn:
+    with recording.log.turn:
         recording.log.unused_outputs = ()
         reached = recording.log.gradients_seen > begun.gradients_before or thread.runner is not None
         if not reached or not recording.snapshots:
@@ -160,7 +163,7 @@ class _ReturningGradient:
         recording, call, gradient = self._recording(), self._call(), gradients[self._output]
         if recording is None or call is None or gradient is None:
             return
-        with backward_turn:
+        with recording.log.turn:
             if (value := call.results.get(self._key)) is not None:
                 recording.note_returning_gradient(value, gradient)
                 if self._loss_slot is not None:

@@ -74,8 +74,9 @@ def run_outermost(
 def _stands_aside(probe: Probe) -> bool:
     if _torch.in_backward() and not thread.replaying:
         for watch in probe.watches:  # checkpointing repeats the call, so backward has reached it
-            if watch.recording is not None:
-                watch.recording.log.gradients_seen += 1
+            if (recording := watch.recording) is not None:
+                with recording.log.turn:
+                    recording.log.gradients_seen += 1
         return True
     module = probe.module()
     return thread.busy or _torch.is_tracing() or _is_redirected(module) or _is_metric(module)

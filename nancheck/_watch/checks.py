@@ -6,7 +6,7 @@ from nancheck import _torch
 from nancheck._faults import contained
 from nancheck._watch.noting import ModeHidden, open_recording
 from nancheck._watch.records import MAX_LABELS, RecordLog, Role
-from nancheck._watch.threads import thread, turn_if_in_backward
+from nancheck._watch.threads import thread
 from nancheck._watch.watch import active_watches
 
 _MAX_EARLY = 256
@@ -18,7 +18,7 @@ def record_check(tensor: Tensor, name: str) -> None:
         return
     recording = open_recording()
     if recording is None and _torch.in_backward():  # perhaps on a device's own thread
-        recording = next((w.recording for w in active_watches() if w.recording is not None), None)
+        recording = next(filter(None, (watch.recording for watch in active_watches())), None)
     if thread.runner is not None:
         log = thread.runner.log
     elif recording is not None:
@@ -28,6 +28,6 @@ def record_check(tensor: Tensor, name: str) -> None:
         if thread.early_log is None or len(thread.early_log.labels) >= _MAX_EARLY:
             thread.early_log = RecordLog()
         log = thread.early_log
-    with ModeHidden(), turn_if_in_backward():
+    with ModeHidden(), log.turn:
         if len(log.labels) < MAX_LABELS:
             log.labels.append((Role.CHECK, name, log.table.write(tensor)))

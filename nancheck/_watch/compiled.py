@@ -11,7 +11,7 @@ from nancheck._watch.checks import record_check
 from nancheck._watch.probes import Probe
 from nancheck._watch.records import MAX_LABELS, RecordLog, Role, Visit
 from nancheck._watch.tape import Call
-from nancheck._watch.threads import backward_turn, thread
+from nancheck._watch.threads import thread
 
 _BEGINNINGS = (graphs.BEGIN_TRAINING, graphs.BEGIN_INFERENCE)
 
@@ -66,10 +66,10 @@ def _record_forward(
 
 
 def _record_gradient(probe: Probe, module: nn.Module, gradient: Tensor) -> None:
-    with backward_turn:
-        recording = probe.watches[-1].recording
-        if recording is not None and (visits := recording.log.graph_visits.get(module)):
-            recording.log.add_gradient([visits.pop()], gradient)
+    if (recording := probe.watches[-1].recording) is not None:
+        with recording.log.turn:
+            if visits := recording.log.graph_visits.get(module):
+                recording.log.add_gradient([visits.pop()], gradient)
 
 
 def _trace_check(tensor: Tensor, name: str) -> None:

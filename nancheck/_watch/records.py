@@ -1,6 +1,7 @@
 """A table of records, with a label that says what each one measured."""
 
 import enum
+import threading
 import weakref
 from collections.abc import Container
 from typing import Any, NamedTuple
@@ -13,7 +14,6 @@ from nancheck._ops.pieces import is_plain
 from nancheck._ops.record import ABSMIN, ZEROS
 from nancheck._ops.table import Table
 from nancheck._watch.tape import Call
-from nancheck._watch.threads import backward_turn
 from nancheck._watch.trees import tensors_in
 
 # A recurrent cell can run a block very often in one step. Later calls go unrecorded.
@@ -64,8 +64,7 @@ class _GradientHook:
         log, gradient = self._log(), gradients[self._output]
         if log is not None and gradient is not None:
             try:
-                with backward_turn:
-                    log.add_gradient_at(self._slot, gradient)
+                log.add_gradient_at(self._slot, gradient)
             except Exception as error:
                 _faults.contain(error, "recording a gradient")
 
@@ -73,6 +72,7 @@ class _GradientHook:
 class RecordLog:
     def __init__(self) -> None:
         self.table = Table()
+        self.turn = threading.RLock()  # see threads.py
         self.labels: list[Label] = []
         self.outputs: list[Measured] = []
         self.inputs: list[Measured] = []  # only on sweeps
@@ -135,8 +135,9 @@ class RecordLog:
         return slot
 
     def add_gradient_at(self, output_slot: int, gradient: Tensor) -> None:
-        if self.open and (hooked := self._hooked.get(output_slot)):
-            self.add_gradient(hooked[1], gradient, output_slot)
+        with self.turn:
+            if self.open and (hooked := self._hooked.get(output_slot)):
+                self.add_gradient(hooked[1], gradient, output_slot)
 
     def add_gradient(
         self, visits: list[Visit], gradient: Tensor, output_slot: int | None = None

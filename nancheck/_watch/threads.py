@@ -2,14 +2,17 @@
 
 Only forward code consults this. Backward may run on autograd's own threads, so its hooks hold their
 log directly, and the calls that checkpointing repeats there are known by `_torch.in_backward`.
-Each device has one, so whatever touches a step from backward holds `backward_turn`.
+
+Each device has such a thread, so they take turns. A hook holds its log's `turn`. An update in
+backward holds that of each of its watches, oldest first, and then the log's. Other updates hold
+none, since they may replay or wait for other ranks.
 """
 
 import os
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from nancheck import _torch
@@ -34,16 +37,10 @@ class _Thread(threading.local):
 
 
 thread = _Thread()
-backward_turn = threading.RLock()
 
 if hasattr(os, "register_at_fork"):
     # A data loader's worker must not go on noting its parent's step.
     os.register_at_fork(after_in_child=lambda: vars(thread).clear())
-
-
-def turn_if_in_backward() -> AbstractContextManager[object]:
-    """For code that elsewhere may replay or wait for other ranks, and so must hold no lock."""
-    return backward_turn if _torch.in_backward() else nullcontext()
 
 
 class _Traffic:

@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass, field
 from functools import wraps
 from typing import Any
@@ -19,7 +20,7 @@ from nancheck._watch.harm import Outcome
 from nancheck._watch.ledger import Ledger
 from nancheck._watch.noting import hide_mode, open_recording, show_mode
 from nancheck._watch.recording import Recording, Stage
-from nancheck._watch.threads import thread, turn_if_in_backward
+from nancheck._watch.threads import thread
 from nancheck._watch.watch import Watch, active_watches
 from nancheck._watch.weights import find_damage
 
@@ -164,8 +165,7 @@ def _begin(optimizer: Optimizer, scaler: GradScaler | None) -> Update | None:
     if _torch.is_tracing():
         return None
     hide_mode()
-    with turn_if_in_backward():
-        watches = [watch for watch in active_watches() if watch.uses(optimizer)]
+    watches = [watch for watch in active_watches() if watch.uses(optimizer)]
     thread.update = Update(optimizer, watches, scaler)
     return thread.update
 
@@ -200,8 +200,7 @@ def _after_closure(update: Update) -> None:
 
 def _recording_of(update: Update) -> Recording:
     """The forward pass may have run on another thread, or not at all."""
-    recordings = (watch.recording for watch in update.watches if watch.recording is not None)
-    recording = next(recordings, None)
+    recording = next(filter(None, (watch.recording for watch in update.watches)), None)
     if recording is None and thread.runner is not None:
         recording = open_recording()  # the model's own forward makes the update
     recording = recording or Recording(update.watches[0])
@@ -212,18 +211,28 @@ def _recording_of(update: Update) -> Recording:
     return recording
 
 
+def _turns_of(update: Update) -> AbstractContextManager[object]:
+    if not _torch.in_backward():
+        return nullcontext()
+    with ExitStack() as turns:
+        for watch in update.watches:
+            turns.enter_context(watch.turn)
+        return turns.pop_all()
+
+
 def _judge(update: Update) -> None:
-    with turn_if_in_backward():
-        _judge_in_turn(update)
-
-
-def _judge_in_turn(update: Update) -> None:
     if not update.watches:
         if update.scaler is None and not update.dropped and _would_spread_harm(update.optimizer):
             update.dropped = True
             update.hidden = HiddenGradients(update.optimizer, moves_anyway=False)
         return
-    recording = _recording_of(update)
+    with _turns_of(update):
+        recording = _recording_of(update)
+        with recording.log.turn if _torch.in_backward() else nullcontext():
+            _judge_recording(update, recording)
+
+
+def _judge_recording(update: Update, recording: Recording) -> None:
     first, fresh = not update.steps, recording.backwards > 0
     if first:
         update.steps = {w: w.counter.attempt(update.optimizer, fresh) for w in update.watches}
@@ -244,6 +253,10 @@ def _judge_in_turn(update: Update) -> None:
             watch.dropped_round = watch.counter.rounds + 1  # its optimizer may be about to step
     if update.dropped and update.scaler is None:
         update.hidden = HiddenGradients(update.optimizer, moves_anyway=update.evaluates_again)
+    applied = not update.dropped and update.reading is not None and update.reading.moves_weights
+    if applied and lead.savepoint is None:
+        for watch, step in update.steps.items():
+            watch.updated_step = step
     recording.backwards, recording.discarded = 0, False
     recording.updates += 1
     others = any(o is not update.optimizer for w in recording.snapshots for o in w.optimizers())
@@ -275,7 +288,7 @@ def _are_spoiled(parameters: Iterable[Tensor]) -> bool:
 
 def _end(update: Update) -> None:
     thread.update = None
-    with turn_if_in_backward():
+    with _turns_of(update):
         try:
             if update.hidden is not None:
                 update.hidden.reveal()

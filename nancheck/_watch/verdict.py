@@ -52,6 +52,11 @@ class Reading:
     is_sharded: bool = False
     ballot: Ballot = field(default_factory=Ballot)
 
+    @property
+    def moves_weights(self) -> bool:
+        """If the update goes ahead."""
+        return bool(self.observation.parameters) and not self.observation.skipped
+
 
 def reach(update: "Update", recording: Recording, first: bool) -> Outcome:
     """`first` is false for the later evaluations of a closure. May raise NonFiniteError."""
@@ -88,7 +93,9 @@ def _read(update: "Update", scene: Scene, recording: Recording, first: bool) -> 
     gradients = judging.Gradients(recording, parameters_of(optimizer))
     gradients.clips = update.watches[0].clips.write(table, optimizer)
     fresh = bool(recording.backwards)
-    waiting = postponed.parameters_of_others(optimizer, update.watches) if fresh else []
+    # In backward, the others' gradients are still arriving, and they may be in mid-update.
+    shared = fresh and not _torch.in_backward()
+    waiting = postponed.parameters_of_others(optimizer, update.watches) if shared else []
     others = judging.Gradients(recording, waiting) if waiting else None
     judging.write_buffers(recording)
     scans = judging.start_scans(update.watches, recording) if first else {}

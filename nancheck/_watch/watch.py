@@ -1,11 +1,12 @@
 """What nancheck keeps about one model between steps."""
 
+import threading
 import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -31,6 +32,8 @@ if TYPE_CHECKING:
     from nancheck._watch.harm import AfterUpdate, Harm, Outcome, Scene
     from nancheck._watch.observation import Observation
     from nancheck._watch.recording import Recording
+
+Key = TypeVar("Key")
 
 
 class Listener(Protocol):
@@ -74,7 +77,12 @@ _active: "weakref.WeakKeyDictionary[Watch, None]" = weakref.WeakKeyDictionary()
 
 def active_watches() -> list["Watch"]:
     """Oldest first."""
-    return [watch for watch in list(_active) if watch.model is not None]
+    return [watch for watch in _keys_of(_active) if watch.model is not None]
+
+
+def _keys_of(mapping: "weakref.WeakKeyDictionary[Key, Any]") -> list[Key]:
+    """Unlike a loop over the mapping, safe while another thread adds to it."""
+    return [key for reference in mapping.keyrefs() if (key := reference()) is not None]
 
 
 def _let_go(reference: "weakref.ref[Watch]", _: object) -> None:
@@ -103,6 +111,7 @@ class Watch:
         self._had_trouble = False
         self._trainable = False
 
+        self.turn = threading.RLock()  # see threads.py
         self.undo = ExitStack()  # what was changed outside the model on this watch's behalf
         self.observers: list[Callable[[Watch, int, Observation], None]] = []  # int: the step
         self.on_dropped: list[Callable[[int], None]] = []
@@ -118,6 +127,7 @@ class Watch:
         self.skips: list[tuple[int, Recording]] = []  # a loss scaler's recent skipped steps
         self.postponed: Harm | None = None
         self.savepoint: tuple[int, Savepoint] | None = None  # undoes the updates of that round
+        self.updated_step: int | None = None  # the latest with an update that cannot be undone
         self.dropped_round: int | None = None
         self.stale_gradients: StaleGradients | None = None
         self.after_update: AfterUpdate | None = None
@@ -182,8 +192,9 @@ class Watch:
         parameters = self.parameters()
         self._trainable = any(parameter.requires_grad for parameter in parameters)
         self.devices = accelerators(parameter.device for parameter in parameters)
-        for optimizer in [o for o, used in self._uses.items() if not used]:
-            del self._uses[optimizer]
+        for optimizer in _keys_of(self._uses):
+            if not self._uses.get(optimizer):
+                self._uses.pop(optimizer, None)
 
     def close(self) -> None:
         _active.pop(self, None)
@@ -215,7 +226,7 @@ class Watch:
         return self.counter.has_stepped or bool(self.optimizers())
 
     def known_optimizers(self) -> list[Optimizer]:
-        return [optimizer for optimizer, used in self._uses.items() if used]
+        return list(filter(self._uses.get, _keys_of(self._uses)))
 
     def begin_step(self, training: bool) -> None:
         """Decide whether this step, or this call without gradients, is a sweep."""
