@@ -1,3 +1,4 @@
+import gc
 import os
 
 # A fault inside nancheck costs users a warning. Here it must fail the test.
@@ -25,6 +26,13 @@ hypothesis.settings.load_profile("seeded")
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def small_heap():
+    """Collections, and the search for optimizers, would walk all that earlier tests imported."""
+    gc.collect()
+    gc.freeze()
 
 
 def pytest_configure(config):

@@ -314,7 +314,8 @@ def test_probes_add_no_kernel_inside_a_block():
         model = nn.Sequential(*(nn.TransformerEncoder(layer, layers) for _ in range(2)))
         if watched:
             watch(model)
-        with torch.compiler.config.patch(force_disable_caches=True):
+        # A cached graph would generate no kernels. The compiler's cache of C++ may stay.
+        with torch._inductor.config.patch(fx_graph_cache=False):
             torch.compile(model, fullgraph=True)(torch.randn(2, 8, 16)).sum().backward()
         return metrics.generated_kernel_count
 

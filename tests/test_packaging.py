@@ -43,6 +43,13 @@ def install_and_use(source, tmp_path):
     return subprocess.check_output([sys.executable, "-c", USE, site], env=environment, text=True)
 
 
+@pytest.fixture
+def unoptimized(monkeypatch):
+    """For half the time. The wheel's test builds as users do."""
+    monkeypatch.setenv("CXXFLAGS", f"{os.environ.get('CXXFLAGS', '')} -O0")
+
+
+@pytest.mark.usefixtures("unoptimized")
 def test_from_a_folder_with_an_nvcc_that_fails(checkout, tmp_path, monkeypatch):
     (tmp_path / "bin").mkdir()
     (tmp_path / "bin/nvcc").write_text("#!/bin/sh\necho sm_90; [ $1 != -std=c++17 ]\n")
@@ -83,6 +90,7 @@ def test_from_a_wheel_built_from_the_sdist(checkout, tmp_path):
     assert install_and_use(wheel, tmp_path) == "NANCHECK_CUDA=off was set\n"
 
 
+@pytest.mark.usefixtures("unoptimized")
 def test_from_git_without_nvcc(checkout, tmp_path, monkeypatch):
     monkeypatch.delenv("NANCHECK_CUDA")
     for home in ("CUDA_HOME", "CUDA_PATH"):

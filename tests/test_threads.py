@@ -154,13 +154,13 @@ def test_a_model_may_be_watched_and_trained_while_another_steps():
 
         def train_another():
             other = nn.Linear(3, 1)
-            monitors.append(watch(other))
-            sgd(other).step()
+            monitors.append(watch(other, its_own := sgd(other)))
+            its_own.step()
             return other
 
         return monitors, optimizer.step, train_another
 
-    for monitors, _, _ in interleavings(scenario, within="_watch/watch.py"):
+    for monitors, _, _ in interleavings(scenario, within="_watch/watch.py", patience=0.01):
         for monitor in monitors:
             monitor.close()
             assert monitor.incidents == []
