@@ -15,7 +15,7 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 import nancheck
 from nancheck._ops.table import Table
-from nancheck._watch.team import Team
+from nancheck._step.ranks import Team
 
 TOKENS, EVERY = 16_384, 100
 FLOPS, BYTES_PER_SECOND = 400e12, 3e12

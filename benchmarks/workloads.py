@@ -16,8 +16,10 @@ from transformers import ResNetConfig, ResNetForImageClassification
 from transformers.debug_utils import DebugUnderflowOverflow
 
 from nancheck import _torch
+from nancheck._hooks import backward, calls, compiled, probes, updates
+from nancheck._hooks import function_mode as noting
 from nancheck._ops.table import Table
-from nancheck._watch import backward, calls, compiled, noting, probes, records, updates
+from nancheck._step import records
 
 EVERY = 100
 

@@ -19,14 +19,14 @@ from nancheck._diagnosis.live import LiveTracer, Stretch
 from nancheck._diagnosis.origin import Origin, Place, Source, culprit
 from nancheck._diagnosis.progress import Callers, Progress
 from nancheck._faults import contain, contained, logger
+from nancheck._hooks.threads import thread
 from nancheck._incident import Incident, NonFiniteError
 from nancheck._ops.record import NONFINITE
 from nancheck._ops.table import read_records
 from nancheck._refusals import expect
 from nancheck._report.text import build_unwatched_incident
-from nancheck._watch.harm import LOWEST_SCALE
+from nancheck._step.harm import LOWEST_SCALE
 from nancheck._watch.roots import outermost_modules
-from nancheck._watch.threads import thread
 
 # These say nothing about what becomes of a value. `isfinite` takes `abs`.
 _ONLY_LOOKS = ("abs", "ones_like", "zeros_like", "full_like", "rand_like", "randn_like")

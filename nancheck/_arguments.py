@@ -10,8 +10,8 @@ from torch import distributed
 from torch.optim import Optimizer
 
 from nancheck import _refusals
+from nancheck._inventory import unwrap_optimizer
 from nancheck._recovery.policy import ACTIONS, Policy
-from nancheck._watch.inventory import unwrap_optimizer
 
 expect = partial(_refusals.expect, "nancheck.install")
 _refusal = partial(_refusals.refusal, "nancheck.install")

@@ -6,16 +6,16 @@ from typing import TYPE_CHECKING, Any, cast
 
 from nancheck import _faults
 from nancheck._faults import contained
+from nancheck._hooks.threads import thread
 from nancheck._incident import Incident, NonFiniteError
 from nancheck._recovery import restoring
 from nancheck._recovery.claims import Claim, cause_of, claim_of, note_on_other_ranks
 from nancheck._recovery.policy import Action, Plan, Stand, choose, make_plan
 from nancheck._report import output
 from nancheck._report.text import build_incident
+from nancheck._step.harm import Harm, Outcome, Scene
+from nancheck._step.watch import Watch
 from nancheck._watch.groups import own_rank
-from nancheck._watch.harm import Harm, Outcome, Scene
-from nancheck._watch.threads import thread
-from nancheck._watch.watch import Watch
 
 if TYPE_CHECKING:
     from nancheck._responder import Responder

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from nancheck import _torch
+from nancheck._hooks import compiled as _compiled  # noqa: F401  (registers the operators)
 from nancheck._refusals import refusal
-from nancheck._watch import compiled as _compiled  # noqa: F401  (registers the operators)
 from nancheck._watch.checks import record_check
 
 Checked = TypeVar("Checked", bound=Tensor)

@@ -12,6 +12,9 @@ from torch.amp import GradScaler
 from torch.optim import Optimizer
 
 from nancheck import _arguments, _faults, _torch
+from nancheck import _inventory as inventory
+from nancheck._capture.savepoint import size_of
+from nancheck._hooks import calls, patches
 from nancheck._incident import Incident
 from nancheck._monitor import Monitor, uninstall
 from nancheck._recovery.policy import Action, Policy, Strikes
@@ -19,11 +22,9 @@ from nancheck._recovery.snapshots import Snapshots, default_limit, worth_keeping
 from nancheck._report.folders import Archive
 from nancheck._report.step_saving import DEFAULT_LIMIT, StepSaver
 from nancheck._responder import Responder
-from nancheck._watch import calls, inventory, patches
+from nancheck._step.watch import Settings, Watch, active_watches
 from nancheck._watch.groups import own_rank
-from nancheck._watch.savepoint import size_of
 from nancheck._watch.selection import name_filter
-from nancheck._watch.watch import Settings, Watch, active_watches
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup

@@ -8,14 +8,15 @@ from typing import Any
 from torch import nn
 
 from nancheck import _faults
+from nancheck._files import write_json
+from nancheck._hooks import calls
 from nancheck._incident import Incident
 from nancheck._measures.measures import Measures
 from nancheck._measures.summary import Summary
 from nancheck._refusals import expect
-from nancheck._report.files import write_json
 from nancheck._responder import Responder
-from nancheck._watch import calls, waiting
-from nancheck._watch.watch import Settings, Watch
+from nancheck._step.watch import Settings, Watch
+from nancheck._watch import waiting
 
 
 class Monitor:

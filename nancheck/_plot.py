@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nancheck._extras import require
+from nancheck._files import UnreadableFileError
 from nancheck._measures.history import History, Mark, Points, read_history
 from nancheck._measures.values import Floats
-from nancheck._report.files import UnreadableFileError
 from nancheck._report.folders import HISTORY_FILE, folder_of, incident_folders
-from nancheck._report.wording import as_text
+from nancheck._wording import as_text
 
 _MAX_RUNS = 8
 _MAX_MODULES = 24  # rows of the map that can still be read

@@ -10,26 +10,26 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from nancheck import _inventory as inventory
 from nancheck import _torch
 from nancheck._diagnosis import search
 from nancheck._diagnosis.diagnose import diagnose
 from nancheck._diagnosis.explain import from_origin
 from nancheck._diagnosis.finding import Finding
 from nancheck._diagnosis.replay import HarmNotRepeated, Unavailable
+from nancheck._files import UnreadableFileError
+from nancheck._hooks.function_mode import ModeHidden
 from nancheck._incident import Incident
 from nancheck._install import watching_aside
 from nancheck._refusals import expect
-from nancheck._report.files import UnreadableFileError
 from nancheck._report.folders import read_incident
 from nancheck._report.step_loading import Decoder, UnfitModelError, read_tensors
 from nancheck._report.step_saving import STEP
 from nancheck._report.text import build_incident
-from nancheck._report.wording import as_text, listing
-from nancheck._watch import inventory
-from nancheck._watch.harm import Harm, Sign
-from nancheck._watch.noting import ModeHidden
-from nancheck._watch.watch import Watch
-from nancheck._watch.weights import find_damage
+from nancheck._step.damage import find_damage
+from nancheck._step.harm import Harm, Sign
+from nancheck._step.watch import Watch
+from nancheck._wording import as_text, listing
 
 _MALFORMED = (AttributeError, IndexError, KeyError, RecursionError, TypeError, ValueError)
 

@@ -18,9 +18,9 @@ from nancheck._recovery.gathering import gathered
 from nancheck._recovery.policy import Action, Policy, Strikes
 from nancheck._recovery.snapshots import Snapshots
 from nancheck._report.folders import Archive
-from nancheck._watch.harm import Harm, Outcome, Scene, Sign
-from nancheck._watch.watch import Watch
-from nancheck._watch.weights import find_damage
+from nancheck._step.damage import find_damage
+from nancheck._step.harm import Harm, Outcome, Scene, Sign
+from nancheck._step.watch import Watch
 
 # A replay costs several steps. After this many of one symptom with nothing new to show for them,
 # only its 16th, 32nd, 64th... return is looked into.

@@ -13,11 +13,11 @@ import torch
 from filelock import FileLock
 
 from nancheck import _C, _monitor
+from nancheck._capture import tape
+from nancheck._hooks.function_mode import hide_mode
+from nancheck._hooks.threads import thread
 from nancheck._ops import cuda, native
-from nancheck._watch import tape
-from nancheck._watch.noting import hide_mode
-from nancheck._watch.threads import thread
-from nancheck._watch.watch import active_watches
+from nancheck._step.watch import active_watches
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")

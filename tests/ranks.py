@@ -27,8 +27,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 import nancheck
 from nancheck import _monitor
-from nancheck._watch import team
-from nancheck._watch.watch import active_watches
+from nancheck._step import ranks as team
+from nancheck._step.watch import active_watches
 
 SCENARIOS = []
 BOTH = ("ddp", "fsdp")

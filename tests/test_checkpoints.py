@@ -9,7 +9,7 @@ import torch
 from loops import INF, NAN, Net, step, watch
 from torch import nn
 
-from nancheck._watch import checkpoints
+from nancheck._hooks import checkpoints
 
 pytestmark = pytest.mark.usefixtures("device")
 

@@ -12,7 +12,7 @@ from torch._inductor import metrics
 from torch.utils.checkpoint import checkpoint
 
 import nancheck
-from nancheck._watch.records import Role
+from nancheck._step.records import Role
 
 pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.usefixtures("device")]
 

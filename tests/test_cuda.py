@@ -25,7 +25,7 @@ from nancheck import _C, _faults
 from nancheck._ops import binary, cuda, gradients, lanes, plain
 from nancheck._ops.record import EMPTY, MAX, NONFINITE, NORM, ZEROS
 from nancheck._ops.table import Table
-from nancheck._watch.records import FAINT, RecordLog
+from nancheck._step.records import FAINT, RecordLog
 
 CPU = torch.device("cpu")
 

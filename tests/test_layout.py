@@ -14,10 +14,10 @@ LAYERS = [
     {"_plot", "_recovery"},
     {"_measures", "_report"},
     {"_diagnosis"},
-    {"_watch"},
+    {"_watch", "_step", "_capture", "_hooks", "_inventory"},
     {"_scaler", "_float32", "_grad_norm", "_gradients", "_stats"},
     {"_shards"},
-    {"_ops", "_faults"},
+    {"_ops", "_faults", "_files", "_wording"},
     {"_C", "_extras", "_incident", "_refusals", "_torch", "_version"},
 ]
 DEPTH = {name: depth for depth, names in enumerate(LAYERS) for name in names}

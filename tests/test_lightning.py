@@ -20,7 +20,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import nancheck
-from nancheck._watch.watch import active_watches
+from nancheck._step.watch import active_watches
 from nancheck.integrations.lightning import NanCheckCallback
 
 pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.usefixtures("trainer_device")]

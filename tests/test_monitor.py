@@ -14,7 +14,7 @@ from torch import nn
 
 import nancheck
 from nancheck import _faults
-from nancheck._watch.records import RecordLog
+from nancheck._step.records import RecordLog
 
 pytestmark = pytest.mark.usefixtures("device")
 

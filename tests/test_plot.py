@@ -12,8 +12,8 @@ import pytest
 import torch
 from loops import Net, sgd, step, watch
 
+from nancheck import _files as files
 from nancheck import _plot
-from nancheck._report import files
 
 ROOT = Path(__file__).parents[1]
 # Every later release must open this file. Add a sample for a new version, and never change one.

@@ -560,7 +560,7 @@ def test_a_cache_that_has_grown_stays_as_long_as_its_module_thinks(policy):
         "_responder.diagnose",
         "_case.build_incident",
         "_watch.ledger.Ledger.news",
-        "_watch.team.Team.assemble",
+        "_step.ranks.Team.assemble",
     ],
 )
 def test_a_fault_inside_nancheck_does_not_let_the_harm_through(part, monkeypatch):

@@ -14,7 +14,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import nancheck
-from nancheck._watch.inventory import choose_blocks
+from nancheck._inventory import choose_blocks
 
 pytestmark = pytest.mark.usefixtures("device")
 

@@ -9,7 +9,7 @@ from loops import NAN, Fn, sgd, step, watch, where
 from torch import nn
 
 from nancheck._ops.table import Table
-from nancheck._watch.watch import active_watches
+from nancheck._step.watch import active_watches
 
 pytestmark = pytest.mark.usefixtures("device")
 

@@ -22,7 +22,7 @@ from torch import nn
 import nancheck
 from nancheck._cli import main
 from nancheck._run.discovery import Discovery
-from nancheck._watch.watch import active_watches
+from nancheck._step.watch import active_watches
 
 
 @contextmanager

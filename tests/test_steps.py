@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import nancheck
-from nancheck._watch.records import RecordLog
+from nancheck._step.records import RecordLog
 
 pytestmark = pytest.mark.usefixtures("device")
 

@@ -100,7 +100,7 @@ def stepping_in_backward(**options):
     return model, watch(model, list(optimizers.values()), **options)
 
 
-@pytest.mark.parametrize("within", ["updates.py", "verdict.py", "weights.py"])
+@pytest.mark.parametrize("within", ["_hooks/updates.py", "_step/verdict.py", "_step/damage.py"])
 @pytest.mark.parametrize("slope", [1.0, NAN])
 def test_optimizers_step_in_backward_on_two_threads(within, slope):
     def scenario():
@@ -108,7 +108,7 @@ def test_optimizers_step_in_backward_on_two_threads(within, slope):
         first, second = model(filled(1))
         return (model, monitor), first.backward, lambda: second.backward(torch.tensor(slope))
 
-    for (model, monitor), _, _ in interleavings(scenario, within=f"_watch/{within}", patience=0.01):
+    for (model, monitor), _, _ in interleavings(scenario, within=within, patience=0.01):
         monitor.close()
         first, second = (head.weight.unique().item() for head in model.heads)
         if slope == 1:
@@ -160,7 +160,7 @@ def test_a_model_may_be_watched_and_trained_while_another_steps():
 
         return monitors, optimizer.step, train_another
 
-    for monitors, _, _ in interleavings(scenario, within="_watch/watch.py", patience=0.01):
+    for monitors, _, _ in interleavings(scenario, within="_step/watch.py", patience=0.01):
         for monitor in monitors:
             monitor.close()
             assert monitor.incidents == []

@@ -21,7 +21,7 @@ from transformers import (
 )
 
 import nancheck
-from nancheck._watch.watch import active_watches
+from nancheck._step.watch import active_watches
 from nancheck.integrations.transformers import NanCheckCallback
 
 pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.usefixtures("trainer_device")]

@@ -11,13 +11,13 @@ from torch import nn
 
 from nancheck import _torch
 from nancheck._audit.result import Audit, Entry
+from nancheck._capture.context import Modes
 from nancheck._diagnosis.rehearsal import rehearsing
 from nancheck._diagnosis.survey import MARGIN, Survey
 from nancheck._diagnosis.unsharding import is_sharded
+from nancheck._inventory import unwrap
 from nancheck._refusals import expect, refusal
 from nancheck._report.names import Names
-from nancheck._watch.ambient import Modes
-from nancheck._watch.inventory import unwrap
 
 _NAME = "nancheck.audit"
 

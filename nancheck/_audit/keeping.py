@@ -10,8 +10,8 @@ from torch.utils.hooks import RemovableHandle
 from nancheck import _torch
 from nancheck._faults import contained
 from nancheck._float32 import Float32Forward, stay_unfused
+from nancheck._inventory import clean_name, unwrap
 from nancheck._refusals import expect
-from nancheck._watch.inventory import clean_name, unwrap
 
 
 class Kept:

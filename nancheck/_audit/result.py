@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from nancheck._report import wording as say
+from nancheck import _wording as say
 from nancheck._report.advice import keep_call
 
 _TIGHTEST_SHOWN = 3  # of the modules that are not at risk

@@ -3,6 +3,8 @@
 import torch
 from torch import nn
 
+from nancheck._capture.recording import Recording
+from nancheck._capture.tape import Entry
 from nancheck._diagnosis import faults
 from nancheck._diagnosis.finding import Fault, Finding
 from nancheck._diagnosis.origin import Source
@@ -11,9 +13,7 @@ from nancheck._diagnosis.search import FORWARD_KINDS
 from nancheck._diagnosis.survey import MARGIN, Survey
 from nancheck._faults import contained
 from nancheck._float32 import Float32Forward
-from nancheck._watch.harm import Harm, Sign
-from nancheck._watch.recording import Recording
-from nancheck._watch.tape import Entry
+from nancheck._step.harm import Harm, Sign
 
 
 @contained("trying keep_float32 on a step")

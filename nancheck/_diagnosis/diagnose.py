@@ -9,7 +9,7 @@ from nancheck._diagnosis.finding import Fault, Finding
 from nancheck._diagnosis.replay import CANNOT_REPLAY, Unavailable
 from nancheck._faults import contain
 from nancheck._ops.table import read_stats
-from nancheck._watch.harm import LOWEST_SCALE, Harm, Sign
+from nancheck._step.harm import LOWEST_SCALE, Harm, Sign
 
 
 def diagnose(harm: Harm) -> Finding | None:

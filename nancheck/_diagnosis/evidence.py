@@ -4,12 +4,12 @@ import math
 from collections import defaultdict
 from collections.abc import Hashable
 
+from nancheck._capture.tape import Entry
 from nancheck._diagnosis.finding import Finding, Sighting
 from nancheck._faults import contained
 from nancheck._ops.record import NAN, NUMEL, POSINF, Stats, from_row
-from nancheck._watch.harm import Harm
-from nancheck._watch.records import RecordLog, Role, Visit
-from nancheck._watch.tape import Entry
+from nancheck._step.harm import Harm
+from nancheck._step.records import RecordLog, Role, Visit
 
 # Another kernel or another order of summation moves a norm by far less; other dropout, by more.
 _NORM_TOLERANCE = 0.05

@@ -3,6 +3,10 @@
 import inspect
 from typing import Any
 
+from nancheck._capture.recording import Recording
+from nancheck._capture.sites import Site
+from nancheck._capture.tape import Call, Entry, Given, Kind
+from nancheck._capture.trees import leaves, spell
 from nancheck._diagnosis import faults
 from nancheck._diagnosis.fallback import from_records
 from nancheck._diagnosis.finding import Fault, Finding
@@ -10,12 +14,8 @@ from nancheck._diagnosis.live import Stretch, reads_only_data
 from nancheck._diagnosis.origin import Origin, Source
 from nancheck._incident import Phase
 from nancheck._ops.table import read_stats
-from nancheck._watch.harm import Harm, Sign
-from nancheck._watch.recording import Recording
-from nancheck._watch.sites import Site
-from nancheck._watch.tape import Call, Entry, Given, Kind
-from nancheck._watch.trees import leaves, spell
-from nancheck._watch.weights import Damage
+from nancheck._step.damage import Damage
+from nancheck._step.harm import Harm, Sign
 
 
 def from_origin(origin: Origin, harm: Harm) -> Finding:

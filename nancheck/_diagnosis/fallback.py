@@ -4,15 +4,15 @@ from dataclasses import dataclass, field
 
 from torch import distributed, nn
 
+from nancheck._capture.sites import Site
+from nancheck._capture.tape import Given, Value
+from nancheck._capture.trees import leaves
 from nancheck._diagnosis.evidence import any_nonfinite, by_visit, is_outermost, is_spoiled
 from nancheck._diagnosis.finding import Fault, Finding
+from nancheck._step.damage import find_damage
+from nancheck._step.harm import Harm, Sign
+from nancheck._step.records import RecordLog, Role, Visit
 from nancheck._watch.groups import own_rank
-from nancheck._watch.harm import Harm, Sign
-from nancheck._watch.records import RecordLog, Role, Visit
-from nancheck._watch.sites import Site
-from nancheck._watch.tape import Given, Value
-from nancheck._watch.trees import leaves
-from nancheck._watch.weights import find_damage
 
 # Beside finite values as large as this, a -inf is taken for an overflow and not for a mask.
 _NEAR_OVERFLOW = 1e4

@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 
 from nancheck._diagnosis.finding import Fault
 from nancheck._diagnosis.origin import Origin, Place, Source
-from nancheck._watch.weights import Damage
+from nancheck._step.damage import Damage
 
 _LOGS = {"log", "log2", "log10", "log1p", "logit", "xlogy", "logdet", "linalg_slogdet"}
 _ROOTS = {"sqrt", "rsqrt", "pow", "foreach_sqrt"}

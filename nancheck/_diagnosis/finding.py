@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 from torch import Tensor, nn
 
+from nancheck._capture.sites import Site
 from nancheck._diagnosis.origin import Origin
 from nancheck._incident import Phase
 from nancheck._ops.record import Stats
-from nancheck._watch.records import Role
-from nancheck._watch.sites import Site
-from nancheck._watch.weights import Damage
+from nancheck._step.damage import Damage
+from nancheck._step.records import Role
 
 
 class Fault(enum.Enum):

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from nancheck import _torch
+from nancheck._capture.context import RandomState, accelerators
 from nancheck._ops.pieces import is_plain
-from nancheck._watch.ambient import RandomState, accelerators
 
 COLLECTIVES = ("c10d", "_c10d_functional", "_c10d_functional_autograd", "c10d_functional")
 # What their results hold was in that memory already.

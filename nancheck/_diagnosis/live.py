@@ -9,6 +9,8 @@ import torch
 from torch import nn
 
 from nancheck import _torch
+from nancheck._capture.sites import Site, is_users, module_of
+from nancheck._capture.tape import Entry, Kind
 from nancheck._diagnosis.invocation import Invocation
 from nancheck._diagnosis.origin import Operand, Origin, Place
 from nancheck._diagnosis.places import Places
@@ -16,9 +18,7 @@ from nancheck._diagnosis.sandbox import Sandbox
 from nancheck._diagnosis.taint import Labels, storage_of
 from nancheck._diagnosis.tracer import Tracer
 from nancheck._incident import Phase
-from nancheck._watch.inventory import unwrap
-from nancheck._watch.sites import Site, is_users, module_of
-from nancheck._watch.tape import Entry, Kind
+from nancheck._inventory import unwrap
 
 
 class Stretch(Entry):

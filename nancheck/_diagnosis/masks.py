@@ -6,11 +6,11 @@ from weakref import WeakKeyDictionary
 
 from torch import Tensor, UntypedStorage
 
+from nancheck._capture.sites import Site
 from nancheck._diagnosis.faults import is_product
 from nancheck._diagnosis.origin import is_constant
 from nancheck._diagnosis.taint import fills_storage, storage_of
 from nancheck._ops.record import Stats
-from nancheck._watch.sites import Site
 
 _FILLS = (
     *("fill", "full", "full_like", "new_full", "scalar_tensor"),

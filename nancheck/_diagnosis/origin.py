@@ -8,10 +8,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from nancheck._capture.sites import Site
+from nancheck._capture.tape import Entry, Given
 from nancheck._diagnosis.invocation import is_real_type
 from nancheck._ops.record import Stats
-from nancheck._watch.sites import Site
-from nancheck._watch.tape import Entry, Given
 
 _KEEPS_MASKS = ("to_copy", "copy", "add", "sub", "mul", "div")
 

@@ -13,10 +13,10 @@ from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import Node
 
 from nancheck import _torch
+from nancheck._capture.functions import running_function
+from nancheck._capture.sites import Site, locate
+from nancheck._capture.tape import Entry
 from nancheck._diagnosis.origin import Place
-from nancheck._watch.functions import running_function
-from nancheck._watch.sites import Site, locate
-from nancheck._watch.tape import Entry
 
 _KEY = "nancheck"
 

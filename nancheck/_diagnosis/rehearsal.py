@@ -5,11 +5,11 @@ from contextlib import contextmanager
 
 from torch import nn
 
+from nancheck._capture.context import RandomState, accelerators
 from nancheck._diagnosis.sandbox import Sandbox
-from nancheck._watch.ambient import RandomState, accelerators
-from nancheck._watch.buffers import Snapshot
-from nancheck._watch.noting import ModeHidden
-from nancheck._watch.threads import traffic
+from nancheck._hooks.function_mode import ModeHidden
+from nancheck._hooks.threads import traffic
+from nancheck._step.buffers import Snapshot
 
 
 @contextmanager

@@ -8,15 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from nancheck._capture.context import Modes, RandomState, accelerators
+from nancheck._capture.tape import OBJECT_COPY_BYTES
+from nancheck._capture.trees import Copier
 from nancheck._diagnosis.live import LiveTracer
 from nancheck._diagnosis.rehearsal import rehearsing
 from nancheck._diagnosis.sandbox import writable_alias
 from nancheck._diagnosis.unsharding import is_sharded
 from nancheck._ops.pieces import is_plain
-from nancheck._watch.ambient import Modes, RandomState, accelerators
-from nancheck._watch.buffers import Snapshot
-from nancheck._watch.tape import OBJECT_COPY_BYTES
-from nancheck._watch.trees import Copier
+from nancheck._step.buffers import Snapshot
 
 _MAX_COPIED_BYTES = 2**28
 

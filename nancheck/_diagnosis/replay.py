@@ -13,20 +13,20 @@ import torch
 from torch import Tensor, nn
 
 from nancheck import _torch
+from nancheck._capture.recording import Recording
+from nancheck._capture.tape import Call, Entry, Given, GradientOf, Kind, State, Value
+from nancheck._capture.trees import Copier, leaves, tensors_in
 from nancheck._diagnosis.invocation import real
 from nancheck._diagnosis.places import Places
 from nancheck._diagnosis.sandbox import Sandbox, writable_alias
 from nancheck._diagnosis.taint import storage_of
 from nancheck._diagnosis.tracer import NeedsOtherRanks, Tracer
 from nancheck._diagnosis.unsharding import is_sharded
+from nancheck._hooks.probes import Probe, Runner, probe_of
+from nancheck._hooks.threads import thread, traffic
+from nancheck._hooks.updates import ReplayReachedUpdate
 from nancheck._ops.pieces import is_plain
-from nancheck._watch.probes import Probe, Runner, probe_of
-from nancheck._watch.recording import Recording
-from nancheck._watch.records import RecordLog, Visit
-from nancheck._watch.tape import Call, Entry, Given, GradientOf, Kind, State, Value
-from nancheck._watch.threads import thread, traffic
-from nancheck._watch.trees import Copier, leaves, tensors_in
-from nancheck._watch.updates import ReplayReachedUpdate
+from nancheck._step.records import RecordLog, Visit
 
 
 class Unavailable(Exception):

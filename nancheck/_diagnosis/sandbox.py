@@ -13,13 +13,13 @@ import torch
 from torch import Tensor, nn
 
 from nancheck import _torch
+from nancheck._capture.context import RandomState
+from nancheck._capture.tape import Call
+from nancheck._capture.trees import Copier
 from nancheck._diagnosis.unsharding import make_plain
+from nancheck._hooks.threads import thread
 from nancheck._ops.pieces import is_plain
-from nancheck._watch.ambient import RandomState
-from nancheck._watch.buffers import Snapshot
-from nancheck._watch.tape import Call
-from nancheck._watch.threads import thread
-from nancheck._watch.trees import Copier
+from nancheck._step.buffers import Snapshot
 
 _MAX_OBJECTS = 50_000
 _SCALARS = (bool, int, float, str, type(None))

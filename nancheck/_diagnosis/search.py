@@ -5,13 +5,13 @@ from collections.abc import Callable, Iterable
 from torch import Tensor
 
 from nancheck import _torch
+from nancheck._capture.recording import Recording
+from nancheck._capture.tape import Entry, Kind, Value
 from nancheck._diagnosis import evidence
 from nancheck._diagnosis.origin import Origin, Source, culprit
 from nancheck._diagnosis.replay import HarmNotRepeated, Replay, Unavailable, replaying
 from nancheck._ops.table import read_stats
-from nancheck._watch.harm import LOWEST_SCALE, Harm, Sign
-from nancheck._watch.recording import Recording
-from nancheck._watch.tape import Entry, Kind, Value
+from nancheck._step.harm import LOWEST_SCALE, Harm, Sign
 
 FORWARD_KINDS = (Kind.CALL, Kind.OP, Kind.FUNCTION)
 _DIFFERS = "running it again gave other values (compiled, random or stateful code can)"

@@ -13,6 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from nancheck import _torch
+from nancheck._capture.context import Modes
+from nancheck._capture.sites import Site, locate
 from nancheck._diagnosis.invocation import Invocation
 from nancheck._diagnosis.masks import Mask, Masks
 from nancheck._diagnosis.sandbox import Sandbox
@@ -21,8 +23,6 @@ from nancheck._float32 import widened
 from nancheck._ops.pieces import is_plain
 from nancheck._ops.record import Stats
 from nancheck._ops.table import read_stats
-from nancheck._watch.ambient import Modes
-from nancheck._watch.sites import Site, locate
 
 MARGIN = 2
 # Masks of -1e4 are common. They matter only under a margin of more than 6.5.

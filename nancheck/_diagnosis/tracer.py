@@ -11,6 +11,8 @@ import torch
 from torch import Tensor, UntypedStorage, nn
 
 from nancheck import _torch
+from nancheck._capture.context import Modes
+from nancheck._capture.tape import Given
 from nancheck._diagnosis.blame import BORN_HERE, FROM_MASK, Experiment
 from nancheck._diagnosis.guarding import Guarding
 from nancheck._diagnosis.invocation import (
@@ -27,8 +29,6 @@ from nancheck._diagnosis.samples import Samples
 from nancheck._diagnosis.sandbox import Sandbox
 from nancheck._diagnosis.taint import Labels, Taints, storage_of
 from nancheck._ops.table import read_stats
-from nancheck._watch.ambient import Modes
-from nancheck._watch.tape import Given
 
 # An inf that these take as a number spoils every element, so it is no mask.
 _ARITHMETIC = ("add", "sub", "rsub", "mul", "div")

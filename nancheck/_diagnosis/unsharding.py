@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from nancheck import _torch
-from nancheck._watch.trees import Copier
+from nancheck._capture.trees import Copier
 
 
 def is_sharded(model: nn.Module) -> bool:

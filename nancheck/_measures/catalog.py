@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from nancheck import _torch
+from nancheck._inventory import clean_name
 from nancheck._measures.values import Floats, Indices, floor_of, limit_of
-from nancheck._watch.inventory import clean_name
-from nancheck._watch.records import Measured
-from nancheck._watch.watch import Watch
+from nancheck._step.records import Measured
+from nancheck._step.watch import Watch
 
 # Steps mostly repeat one layout. Where each has its own, they must not pile up.
 _MAX_LAYOUTS = 32

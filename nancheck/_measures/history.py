@@ -5,7 +5,7 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from nancheck._report.files import Format, UnreadableFileError, from_float, to_float
+from nancheck._files import Format, UnreadableFileError, from_float, to_float
 
 _FORMAT = Format("history", 1)
 _MAX_STEP = 2**53

@@ -19,9 +19,9 @@ from nancheck._measures.updates import Updates
 from nancheck._measures.values import headroom, limit_of
 from nancheck._measures.variances import Variances
 from nancheck._measures.warning import Warner
-from nancheck._report.wording import count, number
+from nancheck._step.watch import Settings, Watch
 from nancheck._watch.observation import Observation
-from nancheck._watch.watch import Settings, Watch
+from nancheck._wording import count, number
 
 _ROOT = "__root__"  # the model's own name in a key
 

@@ -6,16 +6,16 @@ from typing import Any, TypeVar
 
 from torch import Tensor
 
+from nancheck._capture.recording import Recording
+from nancheck._capture.tape import Entry, Kind
+from nancheck._capture.trees import Copier
 from nancheck._diagnosis import evidence, faults, search
 from nancheck._diagnosis.finding import Fault
 from nancheck._diagnosis.origin import Origin, Source, is_mask
 from nancheck._diagnosis.replay import CANNOT_REPLAY, Replay, replaying
 from nancheck._measures.values import HALF_LIMIT
 from nancheck._ops.record import Records
-from nancheck._watch.recording import Recording
-from nancheck._watch.records import Measured
-from nancheck._watch.tape import Entry, Kind
-from nancheck._watch.trees import Copier
+from nancheck._step.records import Measured
 
 Result = TypeVar("Result")
 

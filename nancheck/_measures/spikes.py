@@ -12,7 +12,7 @@ from nancheck._measures.ranges import Ranges
 from nancheck._measures.values import Floats, Indices, finite_magnitudes
 from nancheck._measures.warning import Warner
 from nancheck._ops.record import Records
-from nancheck._report.wording import listing, number
+from nancheck._wording import listing, number
 
 _WINDOW = 128  # steps that say what is usual
 _REFRESH = 16  # steps between looks at the window

@@ -5,7 +5,7 @@ import math
 from typing import NamedTuple
 
 from nancheck._measures.ranges import Range
-from nancheck._report.wording import as_text, number, type_name
+from nancheck._wording import as_text, number, type_name
 
 _TEXT_COLUMNS = 3  # aligned to the left
 

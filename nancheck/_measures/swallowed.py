@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from nancheck import _wording as wording
 from nancheck._diagnosis.origin import Origin
 from nancheck._measures import second_look
 from nancheck._measures.catalog import Catalog
@@ -13,9 +14,8 @@ from nancheck._measures.norms import loss_of
 from nancheck._measures.values import finite_magnitudes, limit_of
 from nancheck._measures.warning import Warner
 from nancheck._ops.record import NAN, NEGINF, NONFINITE, POSINF, Records, from_row
-from nancheck._report import wording
+from nancheck._step.records import Clamp, Measured, Role, Visit
 from nancheck._watch.observation import Observation
-from nancheck._watch.records import Clamp, Measured, Role, Visit
 
 _MAX_REPLAYS = 16
 

@@ -12,9 +12,9 @@ from nancheck._measures.norms import loss_of
 from nancheck._measures.values import HALF_LIMIT, Floats, floor_of
 from nancheck._measures.warning import Warner
 from nancheck._ops.record import ABSMAX, NONFINITE, NORM, NUMEL, ZEROS, Records
-from nancheck._report.wording import count, listing, number
+from nancheck._step.watch import Watch
 from nancheck._watch.observation import Observation
-from nancheck._watch.watch import Watch
+from nancheck._wording import count, listing, number
 
 _FLOOR = floor_of(torch.float16)
 # A softmax's tail underflows at any scale, harmlessly. Harm needs the typical value to be this low.

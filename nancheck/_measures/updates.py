@@ -5,8 +5,8 @@ import math
 from nancheck._measures.catalog import Catalog
 from nancheck._measures.norms import Norms
 from nancheck._measures.series import Curve
+from nancheck._step.watch import Watch
 from nancheck._watch.observation import Observation
-from nancheck._watch.watch import Watch
 
 
 class Updates:

@@ -18,7 +18,7 @@ from nancheck._ops.record import (
     ZEROS,
     Records,
 )
-from nancheck._watch.records import FAINT
+from nancheck._step.records import FAINT
 
 Floats = npt.NDArray[np.float64]
 Indices = npt.NDArray[np.intp]

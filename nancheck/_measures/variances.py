@@ -2,13 +2,13 @@
 
 import re
 
+from nancheck import _wording as wording
 from nancheck._measures.catalog import Catalog
 from nancheck._measures.warning import Warner
 from nancheck._ops.record import MIN, Records
 from nancheck._ops.table import Table
-from nancheck._report import wording
-from nancheck._watch.buffers import Buffer
-from nancheck._watch.watch import Watch
+from nancheck._step.buffers import Buffer
+from nancheck._step.watch import Watch
 
 _VARIANCE = re.compile(r"(running|moving|ema)_?var(iance)?$")
 

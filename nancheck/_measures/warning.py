@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from nancheck._faults import logger
 from nancheck._measures.catalog import Catalog
 from nancheck._measures.history import Mark
-from nancheck._report.wording import as_text
+from nancheck._wording import as_text
 
 
 class Warner:

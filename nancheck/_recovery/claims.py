@@ -7,8 +7,8 @@ from nancheck._diagnosis import evidence
 from nancheck._diagnosis.finding import Finding
 from nancheck._faults import contained
 from nancheck._incident import Incident
-from nancheck._watch.harm import Harm, Sign
-from nancheck._watch.weights import find_damage
+from nancheck._step.damage import find_damage
+from nancheck._step.harm import Harm, Sign
 
 # Damage that was there before the step explains all that follows it, and so on down.
 _ORDER = ("optimizer", "state", "input", "forward", "loss", "backward", "clip", None)

@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from nancheck import _torch
 from nancheck._diagnosis.unsharding import compute_types
 from nancheck._faults import contained
-from nancheck._watch.team import Team
-from nancheck._watch.watch import Watch
+from nancheck._step.ranks import Team
+from nancheck._step.watch import Watch
 
 # Where a device cannot say how much memory is free.
 _MAX_HOST_BYTES = 2**32

@@ -2,10 +2,10 @@
 
 from nancheck._faults import contained
 from nancheck._incident import Incident
+from nancheck._step.harm import Harm, Scene
+from nancheck._step.watch import Watch
 from nancheck._watch import waiting
 from nancheck._watch.dropping import StaleGradients
-from nancheck._watch.harm import Harm, Scene
-from nancheck._watch.watch import Watch
 
 
 @contained("looking for damage")

@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from nancheck import _faults, _torch
+from nancheck._capture.savepoint import Savepoint, size_of
 from nancheck._ops.pieces import is_plain
-from nancheck._watch.buffers import Buffer, Vacancy
-from nancheck._watch.harm import Scene
-from nancheck._watch.savepoint import Savepoint, size_of
-from nancheck._watch.watch import Watch
+from nancheck._step.buffers import Buffer, Vacancy
+from nancheck._step.harm import Scene
+from nancheck._step.watch import Watch
 
 # No update can damage a frozen parameter, and a large frozen base would dwarf what is trained.
 _FROZEN_BYTES = 2**24

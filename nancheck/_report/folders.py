@@ -14,11 +14,11 @@ from typing import Any, get_args
 import torch
 
 from nancheck import _faults
+from nancheck._files import Format, UnreadableFileError, write_json
 from nancheck._incident import Incident, Phase
-from nancheck._report.files import Format, UnreadableFileError, write_json
 from nancheck._report.step_saving import NotSaved, StepSaver
-from nancheck._watch.harm import Harm
-from nancheck._watch.watch import Watch
+from nancheck._step.harm import Harm
+from nancheck._step.watch import Watch
 
 _INCIDENT = Format("incident", 1)
 HISTORY_FILE = "history.json"

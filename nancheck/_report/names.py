@@ -2,8 +2,8 @@
 
 from torch import Tensor, nn
 
-from nancheck._watch.inventory import clean_name
-from nancheck._watch.watch import Watch
+from nancheck._inventory import clean_name
+from nancheck._step.watch import Watch
 
 
 class Names:

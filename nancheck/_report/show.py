@@ -5,10 +5,10 @@ import os
 import sys
 from pathlib import Path
 
+from nancheck._files import UnreadableFileError
 from nancheck._report import output
-from nancheck._report.files import UnreadableFileError
 from nancheck._report.folders import folder_of, incident_folders, read_incident
-from nancheck._report.wording import as_text
+from nancheck._wording import as_text
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

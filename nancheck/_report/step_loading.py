@@ -9,17 +9,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from nancheck._capture.context import Modes, RandomState
+from nancheck._capture.recording import Recording
+from nancheck._capture.sites import Site
+from nancheck._capture.tape import Call, Entry, Given, GradientOf, Kind, State, Value
+from nancheck._capture.trees import assemble
+from nancheck._files import UnreadableFileError, to_float
+from nancheck._inventory import named_state
 from nancheck._report import step_names
-from nancheck._report.files import UnreadableFileError, to_float
-from nancheck._watch.ambient import Modes, RandomState
-from nancheck._watch.harm import Harm, Sign
-from nancheck._watch.inventory import named_state
-from nancheck._watch.recording import Recording
-from nancheck._watch.records import Visit
-from nancheck._watch.sites import Site
-from nancheck._watch.tape import Call, Entry, Given, GradientOf, Kind, State, Value
-from nancheck._watch.trees import assemble
-from nancheck._watch.watch import Watch
+from nancheck._step.harm import Harm, Sign
+from nancheck._step.records import Visit
+from nancheck._step.watch import Watch
 
 _QUALIFIERS = ("type", "attributes", "from")
 

@@ -18,9 +18,9 @@ from torch.autograd import Function
 from torch.nn.utils import clip_grad
 
 from nancheck import _torch
-from nancheck._watch.backward import divide_gradients, multiply_by_scale
-from nancheck._watch.functions import subclasses
-from nancheck._watch.wrapping import original_of
+from nancheck._capture.functions import subclasses
+from nancheck._hooks.backward import divide_gradients, multiply_by_scale
+from nancheck._hooks.wrapping import original_of
 
 _FACTORIES = (
     "arange as_tensor empty eye full linspace logspace normal ones rand randint randn randperm "

@@ -12,16 +12,16 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from nancheck import _torch
+from nancheck._capture.tape import Call, Entry, Given, GradientOf, Kind, State, Value
+from nancheck._capture.trees import attributes_of, is_object
+from nancheck._files import Format, from_float, write_json
 from nancheck._gradients import parameters_of
+from nancheck._hooks.wrapping import original_of
+from nancheck._inventory import named_state
 from nancheck._ops.pieces import is_plain
 from nancheck._report import step_names
-from nancheck._report.files import Format, from_float, write_json
-from nancheck._watch.harm import Harm, Sign
-from nancheck._watch.inventory import named_state
-from nancheck._watch.tape import Call, Entry, Given, GradientOf, Kind, State, Value
-from nancheck._watch.trees import attributes_of, is_object
-from nancheck._watch.watch import Watch
-from nancheck._watch.wrapping import original_of
+from nancheck._step.harm import Harm, Sign
+from nancheck._step.watch import Watch
 
 STEP = Format("step", 1)
 DEFAULT_LIMIT = 2**31

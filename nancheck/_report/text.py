@@ -8,19 +8,19 @@ from collections.abc import Iterator
 import torch
 from torch import nn
 
+from nancheck import _wording as say
 from nancheck._diagnosis.cure import modules_to_keep
 from nancheck._diagnosis.finding import Fault, Finding, Sighting
 from nancheck._diagnosis.origin import Origin, Place, Source
 from nancheck._incident import Incident
 from nancheck._ops.record import from_row
-from nancheck._report import wording as say
 from nancheck._report.advice import advice_for
 from nancheck._report.names import Names
+from nancheck._step.damage import find_damage
+from nancheck._step.harm import Harm, Sign
+from nancheck._step.records import Role
+from nancheck._step.watch import Watch
 from nancheck._watch.groups import own_rank
-from nancheck._watch.harm import Harm, Sign
-from nancheck._watch.records import Role
-from nancheck._watch.watch import Watch
-from nancheck._watch.weights import find_damage
 
 _MAX_SOURCE = 160
 _LIMITED = (Fault.OVERFLOW, Fault.GRADIENT_OVERFLOW, Fault.SMALL_DIVISOR)

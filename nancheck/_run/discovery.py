@@ -21,13 +21,13 @@ from torch.optim import Optimizer
 
 from nancheck import _faults, _torch
 from nancheck._gradients import parameters_of
+from nancheck._hooks.probes import probe_of
+from nancheck._hooks.threads import thread
+from nancheck._hooks.wrapping import replace, wrap
 from nancheck._install import install
 from nancheck._monitor import Monitor, close_without_raising, uninstall
-from nancheck._watch.probes import probe_of
+from nancheck._step.watch import Watch, active_watches
 from nancheck._watch.roots import outermost_modules
-from nancheck._watch.threads import thread
-from nancheck._watch.watch import Watch, active_watches
-from nancheck._watch.wrapping import replace, wrap
 
 OPTIONS_VARIABLE = "NANCHECK_RUN"  # `install`'s options, as JSON
 

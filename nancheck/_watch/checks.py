@@ -4,10 +4,10 @@ from torch import Tensor
 
 from nancheck import _torch
 from nancheck._faults import contained
-from nancheck._watch.noting import ModeHidden, open_recording
-from nancheck._watch.records import MAX_LABELS, RecordLog, Role
-from nancheck._watch.threads import thread
-from nancheck._watch.watch import active_watches
+from nancheck._hooks.function_mode import ModeHidden, open_recording
+from nancheck._hooks.threads import thread
+from nancheck._step.records import MAX_LABELS, RecordLog, Role
+from nancheck._step.watch import active_watches
 
 _MAX_EARLY = 256
 

@@ -8,8 +8,8 @@ from torch.amp import GradScaler
 from torch.optim import Optimizer
 
 from nancheck import _scaler, _torch
+from nancheck._capture.savepoint import Savepoint
 from nancheck._gradients import parameters_of
-from nancheck._watch.savepoint import Savepoint
 
 
 class HiddenGradients:

@@ -8,7 +8,7 @@ from torch import distributed, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from nancheck import _torch
-from nancheck._watch.functions import subclasses
+from nancheck._capture.functions import subclasses
 
 
 class Groups(NamedTuple):

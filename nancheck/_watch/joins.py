@@ -5,10 +5,10 @@ from typing import Any
 
 from nancheck import _torch
 from nancheck._faults import contained
+from nancheck._hooks.function_mode import ModeHidden
 from nancheck._incident import Incident, NonFiniteError
-from nancheck._watch.noting import ModeHidden
-from nancheck._watch.team import join_counts
-from nancheck._watch.watch import Watch, active_watches
+from nancheck._step.ranks import join_counts
+from nancheck._step.watch import Watch, active_watches
 
 
 def run_notify(original: Callable[..., Any], joinable: Any) -> Any:

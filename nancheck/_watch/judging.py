@@ -5,17 +5,17 @@ from dataclasses import replace
 
 from torch import Tensor
 
+from nancheck._capture.recording import Recording
 from nancheck._faults import contained
 from nancheck._gradients import gradients_of
 from nancheck._ops import handover
 from nancheck._ops.record import NONFINITE, Records, from_row
 from nancheck._ops.table import read_stats
-from nancheck._watch.clips import Clip, factors_of
-from nancheck._watch.harm import Harm, Outcome, Scene, Sign, deliver
+from nancheck._step.clips import Clip, factors_of
+from nancheck._step.damage import Damage, Scan
+from nancheck._step.harm import Harm, Outcome, Scene, Sign, deliver
+from nancheck._step.watch import Watch
 from nancheck._watch.observation import Observation
-from nancheck._watch.recording import Recording
-from nancheck._watch.watch import Watch
-from nancheck._watch.weights import Damage, Scan
 
 
 class Gradients:

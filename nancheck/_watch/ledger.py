@@ -3,11 +3,11 @@
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from nancheck._watch.inventory import names_by_id
-from nancheck._watch.weights import Damage, Scan, find_damage
+from nancheck._inventory import names_by_id
+from nancheck._step.damage import Damage, Scan, find_damage
 
 if TYPE_CHECKING:
-    from nancheck._watch.watch import Watch
+    from nancheck._step.watch import Watch
 
 _Counts = dict[tuple[int, str | None], tuple[int, int]]  # non-finite and NaN, by tensor and state
 

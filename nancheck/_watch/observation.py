@@ -8,7 +8,7 @@ from torch import Tensor
 from nancheck._ops.record import Records
 
 if TYPE_CHECKING:
-    from nancheck._watch.recording import Recording
+    from nancheck._capture.recording import Recording
 
 
 @dataclass(slots=True)

@@ -7,11 +7,11 @@ now. But only now can the step be replayed, and the first update be kept undoabl
 from torch import Tensor
 from torch.optim import Optimizer
 
+from nancheck._capture.recording import Recording
+from nancheck._capture.savepoint import Savepoint
 from nancheck._gradients import parameters_of
-from nancheck._watch.harm import Harm, Scene, Sign
-from nancheck._watch.recording import Recording
-from nancheck._watch.savepoint import Savepoint
-from nancheck._watch.watch import Watch
+from nancheck._step.harm import Harm, Scene, Sign
+from nancheck._step.watch import Watch
 
 
 def parameters_of_others(optimizer: Optimizer, watches: list[Watch]) -> list[Tensor]:

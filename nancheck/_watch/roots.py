@@ -5,7 +5,7 @@ import gc
 from torch import nn
 
 from nancheck import _torch
-from nancheck._watch.inventory import unwrap
+from nancheck._inventory import unwrap
 
 
 def outermost_modules(*known: nn.Module) -> list[nn.Module]:

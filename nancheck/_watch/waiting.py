@@ -3,9 +3,9 @@
 from collections import deque
 
 from nancheck import _torch
+from nancheck._capture.recording import Recording
 from nancheck._faults import contained
 from nancheck._watch import judging
-from nancheck._watch.recording import Recording
 
 _waiting: deque[Recording] = deque()
 _MAX_WAITING = 64

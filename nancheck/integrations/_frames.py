@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from nancheck import _torch
+from nancheck._capture.trees import leaves, spell
 from nancheck._ops.record import NAN, NONFINITE, NUMEL, Stats, from_row
 from nancheck._ops.table import Table
-from nancheck._report.wording import as_text
-from nancheck._watch.trees import leaves, spell
+from nancheck._wording import as_text
 
 COLUMNS = "abs min  abs max  metadata"
 _INDENT = " " * 18

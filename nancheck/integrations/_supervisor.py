@@ -8,12 +8,12 @@ from torch import nn
 from torch.optim import Optimizer
 
 from nancheck._faults import contained
+from nancheck._hooks.function_mode import hide_mode
 from nancheck._install import install
 from nancheck._monitor import Monitor, close_without_raising
 from nancheck._scaler import GradScaler
 from nancheck._watch import judging
 from nancheck._watch.counter import StepCounter
-from nancheck._watch.noting import hide_mode
 from nancheck.integrations._options import check_options, idle_optimizer
 
 _PLAIN_SCALERS = (torch.amp.GradScaler, torch.cuda.amp.GradScaler)

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from nancheck import _torch
+from nancheck import _wording as say
 from nancheck._diagnosis import faults
 from nancheck._diagnosis.explain import finding_for
 from nancheck._diagnosis.finding import Finding
@@ -18,16 +19,15 @@ from nancheck._diagnosis.live import LiveTracer
 from nancheck._diagnosis.origin import Origin, Source
 from nancheck._diagnosis.repeat import KeptCall
 from nancheck._faults import contained, logger
+from nancheck._hooks.function_mode import ModeHidden
+from nancheck._hooks.threads import thread
 from nancheck._incident import Incident, NonFiniteError
 from nancheck._ops.record import Stats
 from nancheck._ops.table import Table
 from nancheck._refusals import expect, refusal
-from nancheck._report import wording as say
 from nancheck._report.text import build_unwatched_incident
-from nancheck._watch.buffers import Buffers
+from nancheck._step.buffers import Buffers
 from nancheck._watch.groups import own_rank
-from nancheck._watch.noting import ModeHidden
-from nancheck._watch.threads import thread
 from nancheck.integrations._frames import COLUMNS, Frame, items_of
 
 _NAME = "DebugUnderflowOverflow"

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from nancheck import _torch
-from nancheck._watch.functions import subclasses
+from nancheck._capture.functions import subclasses
 
 MAX_BLOCKS = 16
 # Recording a block takes about as long as training this many parameters on a few samples, so a

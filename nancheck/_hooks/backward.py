@@ -9,22 +9,22 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from nancheck import _torch
+from nancheck._capture.recording import Recording, Stage, Suspect, is_scalar
+from nancheck._capture.sites import locate
+from nancheck._capture.tape import Call, Kind
+from nancheck._capture.trees import tensors_in
 from nancheck._faults import contained
 from nancheck._gradients import parameters_of
-from nancheck._ops import handover
-from nancheck._watch import judging
-from nancheck._watch.harm import Sign
-from nancheck._watch.noting import (
+from nancheck._hooks.function_mode import (
     ModeHidden,
     open_recording,
     run_as_one_entry,
 )
-from nancheck._watch.recording import Recording, Stage, Suspect, is_scalar
-from nancheck._watch.sites import locate
-from nancheck._watch.tape import Call, Kind
-from nancheck._watch.threads import thread
-from nancheck._watch.trees import tensors_in
-from nancheck._watch.watch import active_watches
+from nancheck._hooks.threads import thread
+from nancheck._ops import handover
+from nancheck._step.harm import Sign
+from nancheck._step.watch import active_watches
+from nancheck._watch import judging
 
 
 class _Pass(NamedTuple):

@@ -13,10 +13,10 @@ from torch import Generator, Tensor, cuda, nn
 from torch.autograd.function import BackwardCFunction
 
 from nancheck import _torch
+from nancheck._capture.context import Modes, RandomState
+from nancheck._capture.sites import Site
+from nancheck._capture.trees import Copier
 from nancheck._ops.pieces import is_plain
-from nancheck._watch.ambient import Modes, RandomState
-from nancheck._watch.sites import Site
-from nancheck._watch.trees import Copier
 
 # Outside code also handles large tensors that are no input, such as a teacher's logits. Those are
 # held, not copied, and a replay does without them if they were written to since.

@@ -18,11 +18,11 @@ from typing import TYPE_CHECKING
 from nancheck import _torch
 
 if TYPE_CHECKING:
-    from nancheck._watch.probes import Runner
-    from nancheck._watch.recording import Recording
-    from nancheck._watch.records import RecordLog
-    from nancheck._watch.tape import Call
-    from nancheck._watch.updates import Update
+    from nancheck._capture.recording import Recording
+    from nancheck._capture.tape import Call
+    from nancheck._hooks.probes import Runner
+    from nancheck._hooks.updates import Update
+    from nancheck._step.records import RecordLog
 
 
 class _Thread(threading.local):

@@ -9,17 +9,17 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from nancheck import _torch
+from nancheck._capture.functions import FunctionCall, PassOn, running_function
+from nancheck._capture.recording import MAX_ENTRIES, Recording, Stage, is_scalar
+from nancheck._capture.sites import locate
+from nancheck._capture.tape import Entry, GradientOf, Kind, ParameterAlias
+from nancheck._capture.trees import tensors_in
 from nancheck._faults import contained
+from nancheck._hooks.threads import thread
+from nancheck._hooks.uses import Use, use_of
 from nancheck._ops import handover
 from nancheck._ops.pieces import is_plain
 from nancheck._watch import judging
-from nancheck._watch.functions import FunctionCall, PassOn, running_function
-from nancheck._watch.recording import MAX_ENTRIES, Recording, Stage, is_scalar
-from nancheck._watch.sites import locate
-from nancheck._watch.tape import Entry, GradientOf, Kind, ParameterAlias
-from nancheck._watch.threads import thread
-from nancheck._watch.trees import tensors_in
-from nancheck._watch.uses import Use, use_of
 
 
 class _NotingMode(TorchFunctionMode):

@@ -12,17 +12,18 @@ from torch.amp import GradScaler
 from torch.optim import LBFGS, Optimizer
 
 from nancheck import _torch
+from nancheck._capture.recording import Recording, Stage
 from nancheck._faults import contained, is_meant
 from nancheck._gradients import gradients_of, parameters_of
-from nancheck._watch import dropping, verdict
+from nancheck._hooks.function_mode import hide_mode, open_recording, show_mode
+from nancheck._hooks.threads import thread
+from nancheck._step import verdict
+from nancheck._step.damage import find_damage
+from nancheck._step.harm import Outcome
+from nancheck._step.watch import Watch, active_watches
+from nancheck._watch import dropping
 from nancheck._watch.dropping import HiddenGradients
-from nancheck._watch.harm import Outcome
 from nancheck._watch.ledger import Ledger
-from nancheck._watch.noting import hide_mode, open_recording, show_mode
-from nancheck._watch.recording import Recording, Stage
-from nancheck._watch.threads import thread
-from nancheck._watch.watch import Watch, active_watches
-from nancheck._watch.weights import find_damage
 
 # A GAN's generator output is used again after the discriminator's update, or after several.
 _MAX_UPDATES_OUTLIVED = 8

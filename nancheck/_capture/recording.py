@@ -28,14 +28,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from nancheck._capture.context import RandomState
+from nancheck._capture.sites import Site
+from nancheck._capture.tape import Call, Entry, Kind, Tape, Value
 from nancheck._ops.record import NAN, NONFINITE, POSINF, Records
-from nancheck._watch.ambient import RandomState
-from nancheck._watch.buffers import Buffer, Snapshot
-from nancheck._watch.harm import Harm, Sign
-from nancheck._watch.records import MAX_LABELS, RecordLog
-from nancheck._watch.sites import Site
-from nancheck._watch.tape import Call, Entry, Kind, Tape, Value
-from nancheck._watch.watch import Watch
+from nancheck._step.buffers import Buffer, Snapshot
+from nancheck._step.harm import Harm, Sign
+from nancheck._step.records import MAX_LABELS, RecordLog
+from nancheck._step.watch import Watch
 
 MAX_ENTRIES = 50_000
 _MAX_BACKWARDS = 4096

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from nancheck import _faults, _torch
+from nancheck._capture.tape import Call
+from nancheck._capture.trees import tensors_in
 from nancheck._ops.pieces import is_plain
 from nancheck._ops.record import ABSMIN, ZEROS
 from nancheck._ops.table import Table
-from nancheck._watch.tape import Call
-from nancheck._watch.trees import tensors_in
 
 # A recurrent cell can run a block very often in one step. Later calls go unrecorded.
 MAX_LABELS = 2**17

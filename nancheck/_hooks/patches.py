@@ -18,19 +18,20 @@ from torch.optim.optimizer import (
 )
 
 from nancheck import _torch
+from nancheck._capture.tape import Kind
 from nancheck._faults import contained
-from nancheck._ops import handover
-from nancheck._watch import backward, calls, joins, updates
-from nancheck._watch.noting import (
+from nancheck._hooks import backward, calls, updates
+from nancheck._hooks.function_mode import (
     ModeHidden,
     noting_recording,
     run_as_one_entry,
 )
-from nancheck._watch.probes import probe_of
-from nancheck._watch.tape import Kind
-from nancheck._watch.threads import thread
-from nancheck._watch.watch import active_watches
-from nancheck._watch.wrapping import replace, wrap, wrap_method, wrapper_of
+from nancheck._hooks.probes import probe_of
+from nancheck._hooks.threads import thread
+from nancheck._hooks.wrapping import replace, wrap, wrap_method, wrapper_of
+from nancheck._ops import handover
+from nancheck._step.watch import active_watches
+from nancheck._watch import joins
 
 
 @_torch.compiled_through

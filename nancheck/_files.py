@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from nancheck._report.wording import as_text
 from nancheck._version import __version__
+from nancheck._wording import as_text
 
 MAX_BYTES = 2**28
 _NONFINITE = ("nan", "inf", "-inf")

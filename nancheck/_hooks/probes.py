@@ -14,16 +14,16 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from nancheck import _torch
+from nancheck._capture.tape import Call
+from nancheck._capture.trees import tensors_in
 from nancheck._faults import contained
-from nancheck._watch import graphs
-from nancheck._watch.clamps import run_recording_clamps
-from nancheck._watch.records import MAX_LABELS, RecordLog, Visit
-from nancheck._watch.tape import Call
-from nancheck._watch.threads import thread
-from nancheck._watch.trees import tensors_in
+from nancheck._hooks import graphs
+from nancheck._hooks.clamps import run_recording_clamps
+from nancheck._hooks.threads import thread
+from nancheck._step.records import MAX_LABELS, RecordLog, Visit
 
 if TYPE_CHECKING:
-    from nancheck._watch.watch import Watch
+    from nancheck._step.watch import Watch
 
 Run = Callable[..., Any]
 RunOutermost = Callable[["Probe", nn.Module, Run, tuple[Any, ...], dict[str, Any]], Any]

@@ -14,7 +14,7 @@ from torch import Tensor
 from nancheck import _torch
 
 if TYPE_CHECKING:
-    from nancheck._watch.probes import Probe
+    from nancheck._hooks.probes import Probe
 
 INPUT, OUTPUT, GRADIENT, BEGIN_TRAINING, BEGIN_INFERENCE, END = range(6)
 

@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from nancheck import _torch
+from nancheck._capture.trees import Copier, tensors_in
 from nancheck._ops.pieces import is_plain, local_part
-from nancheck._watch.trees import Copier, tensors_in
 
 
 class _Saved:

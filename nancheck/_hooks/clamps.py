@@ -17,10 +17,10 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from nancheck import _torch
+from nancheck._capture.sites import is_users, locate
 from nancheck._faults import contained
-from nancheck._watch.records import MAX_LABELS, Clamp, RecordLog
-from nancheck._watch.sites import is_users, locate
-from nancheck._watch.threads import thread
+from nancheck._hooks.threads import thread
+from nancheck._step.records import MAX_LABELS, Clamp, RecordLog
 
 _CLAMPS = ("clamp", "clamp_max", "clamp_min", "clip", "nan_to_num", "hardtanh", "relu6")
 _CHOICES = ("minimum", "maximum", "fmin", "fmax")

@@ -4,14 +4,14 @@ import torch
 from torch import Tensor, nn
 
 from nancheck import _torch
+from nancheck._capture.tape import Call
 from nancheck._faults import contained
+from nancheck._hooks import calls, graphs
+from nancheck._hooks.probes import Probe
+from nancheck._hooks.threads import thread
 from nancheck._ops.library import define_recorder, define_untraced
-from nancheck._watch import calls, graphs
+from nancheck._step.records import MAX_LABELS, RecordLog, Role, Visit
 from nancheck._watch.checks import record_check
-from nancheck._watch.probes import Probe
-from nancheck._watch.records import MAX_LABELS, RecordLog, Role, Visit
-from nancheck._watch.tape import Call
-from nancheck._watch.threads import thread
 
 _BEGINNINGS = (graphs.BEGIN_TRAINING, graphs.BEGIN_INFERENCE)
 

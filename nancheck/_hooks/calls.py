@@ -10,20 +10,21 @@ import torch
 from torch import nn
 
 from nancheck import _torch
+from nancheck._capture.functions import running_function
+from nancheck._capture.recording import Recording, Stage, Suspect, is_scalar
+from nancheck._capture.sites import Site, locate
+from nancheck._capture.tape import Call
 from nancheck._faults import contained
-from nancheck._watch import backward, judging
-from nancheck._watch.clamps import run_recording_clamps
-from nancheck._watch.functions import running_function
-from nancheck._watch.harm import Scene, Sign, deliver
-from nancheck._watch.noting import hide_mode, note_function, open_recording, show_mode
-from nancheck._watch.probes import Probe, Run, Runner
-from nancheck._watch.recording import Recording, Stage, Suspect, is_scalar
-from nancheck._watch.records import Visit
-from nancheck._watch.sites import Site, locate
-from nancheck._watch.tape import Call
-from nancheck._watch.threads import thread, traffic
+from nancheck._hooks import backward
+from nancheck._hooks.clamps import run_recording_clamps
+from nancheck._hooks.function_mode import hide_mode, note_function, open_recording, show_mode
+from nancheck._hooks.probes import Probe, Run, Runner
+from nancheck._hooks.threads import thread, traffic
+from nancheck._step.harm import Scene, Sign, deliver
+from nancheck._step.records import Visit
+from nancheck._step.watch import Watch
+from nancheck._watch import judging
 from nancheck._watch.waiting import judge_waiting_calls, judge_when_ready
-from nancheck._watch.watch import Watch
 
 
 class _Begun(NamedTuple):

@@ -9,11 +9,11 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from nancheck import _faults, _torch
-from nancheck._watch.inventory import clean_name, names_by_id
-from nancheck._watch.weights import Damage, find_damage
+from nancheck._inventory import clean_name, names_by_id
+from nancheck._step.damage import Damage, find_damage
 
 if TYPE_CHECKING:
-    from nancheck._watch.watch import Watch
+    from nancheck._step.watch import Watch
 
 # Code that has called it at this many steps in a row is taken to do so at every step.
 _HABIT = 3

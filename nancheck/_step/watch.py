@@ -12,26 +12,27 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from nancheck import _inventory as inventory
+from nancheck._capture.context import accelerators
+from nancheck._capture.savepoint import Savepoint
 from nancheck._gradients import parameters_of
+from nancheck._hooks import probes
+from nancheck._hooks.checkpoints import CheckpointGuard
 from nancheck._incident import Incident
 from nancheck._ops import handover
 from nancheck._ops.table import Table
-from nancheck._watch import inventory, probes
-from nancheck._watch.ambient import accelerators
-from nancheck._watch.buffers import Buffers
-from nancheck._watch.checkpoints import CheckpointGuard
-from nancheck._watch.clips import Clips
+from nancheck._step.buffers import Buffers
+from nancheck._step.clips import Clips
+from nancheck._step.damage import Scan
+from nancheck._step.ranks import Team
 from nancheck._watch.counter import StepCounter
 from nancheck._watch.dropping import StaleGradients
 from nancheck._watch.ledger import Ledger
-from nancheck._watch.savepoint import Savepoint
-from nancheck._watch.team import Team
-from nancheck._watch.weights import Scan
 
 if TYPE_CHECKING:
-    from nancheck._watch.harm import AfterUpdate, Harm, Outcome, Scene
+    from nancheck._capture.recording import Recording
+    from nancheck._step.harm import AfterUpdate, Harm, Outcome, Scene
     from nancheck._watch.observation import Observation
-    from nancheck._watch.recording import Recording
 
 Key = TypeVar("Key")
 

@@ -8,15 +8,15 @@ from torch import Tensor
 from torch.amp import GradScaler
 from torch.optim import Optimizer
 
+from nancheck._capture.tape import Value
 from nancheck._ops.record import Records, Stats
-from nancheck._watch.buffers import Buffer
-from nancheck._watch.tape import Value
-from nancheck._watch.team import Team
-from nancheck._watch.watch import Watch
-from nancheck._watch.weights import Damage, Scan
+from nancheck._step.buffers import Buffer
+from nancheck._step.damage import Damage, Scan
+from nancheck._step.ranks import Team
+from nancheck._step.watch import Watch
 
 if TYPE_CHECKING:
-    from nancheck._watch.recording import Recording
+    from nancheck._capture.recording import Recording
 
 # Float16's smallest normal number. A gradient that overflows even at this scale is beyond cure.
 LOWEST_SCALE = 2.0**-14

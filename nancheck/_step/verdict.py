@@ -19,20 +19,20 @@ import torch
 from torch import Tensor
 
 from nancheck import _shards, _torch
+from nancheck._capture.recording import Recording
 from nancheck._faults import contained
 from nancheck._gradients import gradients_of, parameters_of
 from nancheck._ops.record import ABSMAX, MAX, NORM
+from nancheck._step.damage import Scan
+from nancheck._step.harm import AfterUpdate, Harm, Outcome, Scene, Sign, deliver
+from nancheck._step.ranks import Ballot, Team
+from nancheck._step.watch import Watch
 from nancheck._watch import judging, postponed
-from nancheck._watch.harm import AfterUpdate, Harm, Outcome, Scene, Sign, deliver
 from nancheck._watch.observation import Observation
-from nancheck._watch.recording import Recording
-from nancheck._watch.team import Ballot, Team
 from nancheck._watch.waiting import judge_waiting_calls
-from nancheck._watch.watch import Watch
-from nancheck._watch.weights import Scan
 
 if TYPE_CHECKING:
-    from nancheck._watch.updates import Update
+    from nancheck._hooks.updates import Update
 
 _MAX_SKIPS_KEPT = 48
 

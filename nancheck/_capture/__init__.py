@@ -1,0 +1,1 @@
+"""What a replay needs: inputs, buffers, random state and noted calls."""

@@ -1,0 +1,1 @@
+"""The life of a step, its records, and the verdict on them. It names no framework."""
