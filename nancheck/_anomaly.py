@@ -10,7 +10,7 @@ from weakref import WeakSet
 import torch
 from torch import Tensor, nn
 
-from nancheck import _torch
+from nancheck import _masks, _torch
 from nancheck._diagnosis import faults
 from nancheck._diagnosis.explain import finding_for
 from nancheck._diagnosis.finding import Fault
@@ -257,6 +257,6 @@ def _spreads(origin: Origin, place: Place) -> bool:
         return False
     if origin.source is Source.WRITTEN:
         return bool(stats.nan) and origin.place is not place
-    if origin.deliberate or not (stats.nan or stats.posinf):
+    if origin.deliberate or not _masks.is_spoiled(stats):
         return False
     return finding_for(origin).phase in ("input", "state")

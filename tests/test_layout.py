@@ -16,7 +16,7 @@ LAYERS = [
     {"_diagnosis"},
     {"_watch", "_step", "_capture", "_hooks", "_inventory"},
     {"_scaler", "_float32", "_grad_norm", "_gradients", "_stats"},
-    {"_shards"},
+    {"_masks", "_shards"},
     {"_ops", "_faults", "_files", "_wording"},
     {"_C", "_extras", "_incident", "_refusals", "_torch", "_version"},
 ]

@@ -2,6 +2,7 @@
 
 import torch
 
+from nancheck import _masks
 from nancheck._diagnosis import evidence, faults, search
 from nancheck._diagnosis.explain import from_origin
 from nancheck._diagnosis.fallback import from_records
@@ -44,8 +45,8 @@ def _without_replay(harm: Harm, reason: str) -> Finding | None:
         return None  # a lower scale may yet cure it
     if harm.sign is Sign.OUTPUT and evidence.may_be_a_placeholder(harm):
         return None
-    if harm.sign is Sign.BUFFER and not any(
-        stats.nan or stats.absmax for stats in read_stats([b.tensor for b in harm.buffers])
+    if harm.sign is Sign.BUFFER and all(
+        _masks.is_mask(stats, stored=True) for stats in read_stats([b.tensor for b in harm.buffers])
     ):
         return None  # nothing but zeros and inf: a mask that was rebuilt, or an observer's reset
     return from_records(harm, reason)

@@ -7,7 +7,8 @@ from collections.abc import Hashable
 from nancheck._capture.tape import Entry
 from nancheck._diagnosis.finding import Finding, Sighting
 from nancheck._faults import contained
-from nancheck._ops.record import NAN, NUMEL, POSINF, Stats, from_row
+from nancheck._masks import are_spoiled, is_spoiled
+from nancheck._ops.record import NAN, NUMEL, Stats, from_row
 from nancheck._step.harm import Harm
 from nancheck._step.records import RecordLog, Role, Visit
 
@@ -55,11 +56,6 @@ def any_nonfinite(records: list[Stats]) -> bool:
     return any(record.nonfinite for record in records)
 
 
-def is_spoiled(record: Stats) -> bool:
-    """A lone -inf is too often a mask to count."""
-    return bool(record.nan or record.posinf)
-
-
 def may_be_a_placeholder(harm: Harm) -> bool:
     """Whether the NaN output stands alone, beside finite ones, with no trace inside the model."""
     if harm.recording is None:
@@ -77,7 +73,7 @@ def records_hold_a_spoiled_value(harm: Harm) -> bool:
         return False
     log = harm.recording.log
     records = log.table.read()[[slot for role, _, slot in log.labels if role is not Role.CHECK]]
-    return bool(records[:, NAN].any() or records[:, POSINF].any())
+    return bool(are_spoiled(records).any())
 
 
 def is_outermost(subject: Visit | str) -> bool:
@@ -91,7 +87,7 @@ def symptom(harm: Harm) -> Hashable:
     if harm.recording is not None:
         log = harm.recording.log
         records = log.table.read()
-        bad, whole = records[:, NAN] + records[:, POSINF], records[:, NAN] == records[:, NUMEL]
+        bad, whole = are_spoiled(records), records[:, NAN] == records[:, NUMEL]
         spoiled = [
             (role, id(subject.module), slot == harm.slot, bool(whole[slot]))
             for role, subject, slot in log.labels

@@ -7,15 +7,13 @@ from torch import distributed, nn
 from nancheck._capture.sites import Site
 from nancheck._capture.tape import Given, Value
 from nancheck._capture.trees import leaves
-from nancheck._diagnosis.evidence import any_nonfinite, by_visit, is_outermost, is_spoiled
+from nancheck._diagnosis.evidence import any_nonfinite, by_visit, is_outermost
 from nancheck._diagnosis.finding import Fault, Finding
+from nancheck._masks import has_overflowed, is_spoiled
 from nancheck._step.damage import find_damage
 from nancheck._step.harm import Harm, Sign
 from nancheck._step.records import RecordLog, Role, Visit
 from nancheck._watch.groups import own_rank
-
-# Beside finite values as large as this, a -inf is taken for an overflow and not for a mask.
-_NEAR_OVERFLOW = 1e4
 
 
 @dataclass
@@ -40,7 +38,7 @@ def _call_trees(log: RecordLog) -> list[_Node]:
             continue
         inputs = records.get((Role.INPUT, visit), [])
         masked = any(record.neginf for record in inputs)
-        overflowed = not masked and any(r.neginf and r.absmax > _NEAR_OVERFLOW for r in outputs)
+        overflowed = not masked and any(map(has_overflowed, outputs))
         bad_output = any(map(is_spoiled, outputs)) or overflowed
         node = _Node(visit, any(map(is_spoiled, inputs)), bad_output)
         start = started.get((Role.INPUT, visit), -1)

@@ -8,12 +8,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from nancheck import _masks
 from nancheck._capture.sites import Site
 from nancheck._capture.tape import Entry, Given
-from nancheck._diagnosis.invocation import is_real_type
 from nancheck._ops.record import Stats
-
-_KEEPS_MASKS = ("to_copy", "copy", "add", "sub", "mul", "div")
 
 
 class Operand(NamedTuple):
@@ -76,27 +74,15 @@ class Origin:
     @property
     def may_build_a_mask(self) -> bool:
         stats = self.place.output.stats if self.place.output else self.values.stats
-        return self.source is Source.BORN and is_mask(stats) and bool(stats.zeros)
+        return self.source is Source.BORN and _masks.is_mask(stats) and bool(stats.zeros)
 
     @property
     def is_rounded_mask(self) -> bool:
         """A mask at its type's lowest value becomes -inf when it is cast, or added to another."""
-        stats, inputs = self.values.stats, self.place.inputs
-        lowest = (o.stats.min <= torch.finfo(o.dtype).min for o in inputs if is_real_type(o.dtype))
-        pure = (is_constant(o.stats) and o.stats.max <= 0 and o.stats.zeros for o in inputs)
-        rounds = self.place.op in _KEEPS_MASKS and self.derivative is None
-        return rounds and stats.neginf == stats.nonfinite and (any(lowest) or any(pure))
+        if self.derivative is not None or _masks.is_spoiled(self.values.stats):
+            return False
+        return _masks.fill_overflowed(self.place.inputs, self.place.scalars, self.values)
 
 
 def culprit(origins: Iterable[Origin]) -> Origin | None:
     return min(origins, key=lambda origin: origin.rank, default=None)
-
-
-def is_constant(stats: Stats) -> bool:
-    """Whether all finite elements but the zeros have one magnitude."""
-    return stats.absmin == stats.absmax
-
-
-def is_mask(stats: Stats, *, stored: bool = False) -> bool:
-    """An additive mask holds zeros and -inf. A buffer may also start at +inf, as observers do."""
-    return not stats.nan and not stats.absmax and (stored or not stats.posinf)

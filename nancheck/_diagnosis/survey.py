@@ -2,22 +2,25 @@
 
 A module that is found at risk returns float32 from then on, as it will under `keep_float32`. So a
 dropout after it is not listed, and a matrix product that would cast its result down again is.
+A mask's huge finite values are told from data that has grown by where they come from.
 """
 
 import math
 from collections.abc import Callable
 from functools import wraps
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, UntypedStorage, nn
 
-from nancheck import _torch
+from nancheck import _masks, _torch
 from nancheck._capture.context import Modes
 from nancheck._capture.sites import Site, locate
+from nancheck._diagnosis.faults import is_product
 from nancheck._diagnosis.invocation import Invocation
-from nancheck._diagnosis.masks import Mask, Masks
 from nancheck._diagnosis.sandbox import Sandbox
+from nancheck._diagnosis.taint import fills_storage, storage_of
 from nancheck._diagnosis.widening import Widening
 from nancheck._float32 import widened
 from nancheck._ops.pieces import is_plain
@@ -25,14 +28,18 @@ from nancheck._ops.record import Stats
 from nancheck._ops.table import read_stats
 
 MARGIN = 2
-# Masks of -1e4 are common. They matter only under a margin of more than 6.5.
-_SMALLEST_MASK = 0.125  # of the limit
+_ADDS_A_BIAS = ("addmm", "baddbmm")
 
 
 class Peak(NamedTuple):
     size: float
     op: str
     site: Site
+
+
+class _Mask(NamedTuple):
+    positive: bool = False  # as before a minimum; the negative side is always the mask's
+    rounded_at: tuple[str, Site] | None = None  # where it first became -inf in the narrow type
 
 
 class Survey(Widening):
@@ -42,7 +49,8 @@ class Survey(Widening):
         self.callers: dict[nn.Module, set[tuple[nn.Module, ...]]] = {}  # outermost first
         self.first_blind: Peak | None = None  # the first result with nothing but NaN to measure
         self._threshold = self.limit / margin
-        self._masks = Masks(min(self._threshold, _SMALLEST_MASK * self.limit))
+        self._huge = min(self._threshold, _masks.HUGE * self.limit)
+        self._masked = WeakKeyDictionary[UntypedStorage, _Mask]()
         self._running: list[nn.Module] = []
         self._op = ""
 
@@ -83,21 +91,21 @@ class Survey(Widening):
         if _torch.in_backward():
             return super()._compute(invocation)
         inputs = list(filter(_is_measurable, invocation.tensors))
-        self._meet([t for t in inputs if self._may_be_a_given_mask(t)])
+        self._find_given_masks(inputs)
         if "softmax" in op and inputs:
             self._check_rows(inputs[0], invocation.args[1])
         result = super()._compute(invocation)
 
         constants = invocation.constants()
-        writes_huge = any(abs(constant) >= self._masks.huge for constant in constants)
-        may_mask = writes_huge or any(map(self._masks.of, inputs))
+        writes_huge = any(abs(constant) >= self._huge for constant in constants)
+        may_mask = writes_huge or any(map(self._mask_in, inputs))
         for tensor in invocation.real_outputs(result):
             if tensor.dtype == self.dtype or (may_mask and _is_measurable(tensor)):
                 stats = self._stats_of(tensor)
                 if tensor.dtype == self.dtype and stats.nonfinite:
                     self._note_nonfinite(tensor, stats, inputs)
-                mask = self._masks.in_result(op, inputs, constants, stats)
-                self._note(tensor, stats, mask if is_plain(tensor) else None)
+                mask = self._mask_of_result(inputs, constants, stats) if is_plain(tensor) else None
+                self._note(tensor, stats, mask)
         return result
 
     def _note_nonfinite(self, tensor: Tensor, stats: Stats, inputs: list[Tensor]) -> None:
@@ -107,34 +115,58 @@ class Survey(Widening):
         elif stats.nan == stats.numel and self.first_blind is None:
             self.first_blind = Peak(math.nan, self._op, self._site())
 
-    def _may_be_a_given_mask(self, tensor: Tensor) -> bool:
-        given = not self.was_made_here(tensor) or tensor.numel() == 1
-        return given and self._masks.of(tensor) is None
+    def _mask_in(self, tensor: Tensor) -> _Mask | None:
+        storage = storage_of(tensor)
+        return None if storage is None else self._masked.get(storage)
 
-    def _meet(self, tensors: list[Tensor]) -> None:
-        for tensor, stats in zip(tensors, read_stats(tensors), strict=True):
-            self._masks.meet(tensor, stats)
+    def _find_given_masks(self, inputs: list[Tensor]) -> None:
+        """Among the tensors that no operation here has made: arguments, buffers and constants."""
+        given = [t for t in inputs if not self.was_made_here(t) or t.numel() == 1]
+        unknown = [tensor for tensor in given if self._mask_in(tensor) is None]
+        for tensor, stats in zip(unknown, read_stats(unknown), strict=True):
+            if _masks.holds_fill(stats, self._huge):
+                self._masked[tensor.untyped_storage()] = _Mask()
+
+    def _mask_of_result(
+        self, inputs: list[Tensor], constants: list[float], stats: Stats
+    ) -> _Mask | None:
+        op, huge = self._op, self._huge
+        if stats.absmax < huge:
+            return None
+        if is_product(op) and op not in ("sum", "cumsum"):
+            inputs = inputs[:1] if op in _ADDS_A_BIAS else []
+        given = list(filter(None, map(self._mask_in, inputs)))
+        if not (given or _masks.holds_fill(stats, huge, op, constants)):
+            return None
+        positive = any(mask.positive for mask in given) or any(c >= huge for c in constants)
+        positive |= op in ("abs", "neg") and bool(given)
+        rounded_at = next((mask.rounded_at for mask in given if mask.rounded_at), None)
+        return _Mask(positive and stats.max >= huge, rounded_at)
 
     def _stats_of(self, tensor: Tensor) -> Stats:
         return read_stats([self.wide(tensor) if is_plain(tensor) else tensor])[0]
 
-    def _note(self, tensor: Tensor, stats: Stats, mask: Mask | None) -> None:
+    def _note(self, tensor: Tensor, stats: Stats, mask: _Mask | None) -> None:
         size = stats.absmax
         if tensor.dtype == self.dtype and mask is not None:
             size = self._size_without(mask, self.wide(tensor))
             if stats.min < -self.limit and mask.rounded_at is None:
                 mask = mask._replace(rounded_at=(self._op, self._site()))
-        self._masks.note(tensor, mask)
+        storage = storage_of(tensor)
+        if storage is not None and mask is not None:
+            self._masked[storage] = mask
+        elif storage is not None and fills_storage(tensor, storage):
+            self._masked.pop(storage, None)
         if tensor.dtype == self.dtype:
             self._note_size(size)
 
-    def _size_without(self, mask: Mask, values: Tensor) -> float:
-        masked = (values.abs() if mask.positive else -values) >= self._masks.huge
+    def _size_without(self, mask: _Mask, values: Tensor) -> float:
+        masked = (values.abs() if mask.positive else -values) >= self._huge
         return read_stats([values.masked_fill(masked, 0)])[0].absmax
 
     def _check_rows(self, scores: Tensor, dim: Any) -> None:
         """In float32 a fully masked row is uniform. Once its mask is -inf, it is NaN."""
-        mask = self._masks.of(scores)
+        mask = self._mask_in(scores)
         if mask is not None and mask.rounded_at is not None and scores.numel():
             lowest = read_stats([self.wide(scores).amax(dim)])[0].min
             if lowest <= -self.limit * (1 + torch.finfo(self.dtype).eps / 4):

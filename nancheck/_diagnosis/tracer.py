@@ -10,7 +10,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, UntypedStorage, nn
 
-from nancheck import _torch
+from nancheck import _masks, _torch
 from nancheck._capture.context import Modes
 from nancheck._capture.tape import Given
 from nancheck._diagnosis.blame import BORN_HERE, FROM_MASK, Experiment
@@ -23,15 +23,13 @@ from nancheck._diagnosis.invocation import (
     is_real_type,
     real,
 )
-from nancheck._diagnosis.origin import Operand, Origin, Place, Source, is_mask
+from nancheck._diagnosis.origin import Operand, Origin, Place, Source
 from nancheck._diagnosis.places import Places
 from nancheck._diagnosis.samples import Samples
 from nancheck._diagnosis.sandbox import Sandbox
 from nancheck._diagnosis.taint import Labels, Taints, storage_of
 from nancheck._ops.table import read_stats
 
-# An inf that these take as a number spoils every element, so it is no mask.
-_ARITHMETIC = ("add", "sub", "rsub", "mul", "div")
 _TAKES_INTEGERS = ("div", "reciprocal", "log", "log2", "log10", "sqrt", "rsqrt", "pow", "exp")
 _FUSED_LAYER = "transformer_encoder_layer_fwd"
 _CONSTANT = "tensor"  # a report's name for a tensor made from Python values
@@ -187,7 +185,7 @@ class Tracer(Guarding[Place]):
 
     def _constant_of(self, place: Place, forward: Place | None) -> Origin | None:
         scalars = [value for value in place.scalars if not math.isfinite(value)]
-        if not scalars or place.op in _ARITHMETIC:
+        if not scalars or place.op in _masks.ARITHMETIC:
             return None
         values = _operands([torch.tensor(scalars, device="cpu")])[0]
         if self.takes_python_data:
@@ -238,13 +236,13 @@ class Tracer(Guarding[Place]):
         if storage is not None and storage in self.given:
             origin.given = self.given[storage]
             origin.source = Source.UNSEEN if origin.given.computed else Source.GIVEN
-            origin.deliberate = is_mask(operand.stats)
+            origin.deliberate = _masks.is_mask(operand.stats)
             self.samples.note_input(origin, origin.given.tensor)
         elif storage is not None and storage not in self._made:
             origin.state = self.state.get(storage)
             origin.source = Source.FOREIGN if origin.state is None else Source.STATE
             stored = not isinstance(origin.state, torch.nn.Parameter)
-            origin.deliberate = is_mask(operand.stats, stored=stored)
+            origin.deliberate = _masks.is_mask(operand.stats, stored=stored)
         elif storage is not None and self._made[storage].site.module is reader.site.module:
             origin.stayed_in_module = reader.site.module is not None
         self.taints.assign(tensor, self.taints.add(origin).index)
@@ -274,7 +272,7 @@ def _wipes_out(place: Place, causes: list[Origin]) -> bool:
     written = all(cause.source is Source.WRITTEN and cause.values.stats.posinf for cause in causes)
     whole = place.output is not None and _is_whole(place.output)
     data = any(not operand.stats.nonfinite for operand in place.inputs)
-    return place.op in _ARITHMETIC and bool(causes) and written and whole and data
+    return place.op in _masks.ARITHMETIC and bool(causes) and written and whole and data
 
 
 def _is_flooded(place: Place) -> bool:

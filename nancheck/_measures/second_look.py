@@ -6,14 +6,14 @@ from typing import Any, TypeVar
 
 from torch import Tensor
 
+from nancheck import _masks
 from nancheck._capture.recording import Recording
 from nancheck._capture.tape import Entry, Kind
 from nancheck._capture.trees import Copier
 from nancheck._diagnosis import evidence, faults, search
 from nancheck._diagnosis.finding import Fault
-from nancheck._diagnosis.origin import Origin, Source, is_mask
+from nancheck._diagnosis.origin import Origin, Source
 from nancheck._diagnosis.replay import CANNOT_REPLAY, Replay, replaying
-from nancheck._measures.values import HALF_LIMIT
 from nancheck._ops.record import Records
 from nancheck._step.records import Measured
 
@@ -31,13 +31,9 @@ def overflows_in(recording: Recording) -> list[Origin] | None:
 
 def _is_overflow(origin: Origin) -> bool:
     """Building a mask, adding to one, or casting one may overflow on purpose."""
-    place, values = origin.place, origin.values.stats
     if origin.source is not Source.BORN or faults.classify(origin) is not Fault.OVERFLOW:
         return False
-    took_mask = any(o.stats.min <= -0.99 * HALF_LIMIT for o in place.inputs)
-    built_mask = is_mask(values, stored=True) and bool(values.zeros or values.neginf)
-    huge_factor = any(abs(scalar) >= 0.99 * HALF_LIMIT for scalar in place.scalars)
-    return not ((took_mask and not values.posinf) or (built_mask and huge_factor))
+    return not _masks.fill_overflowed(origin.place.inputs, origin.place.scalars, origin.values)
 
 
 def gradients_at(recording: Recording, factor: float) -> tuple[list[Measured], Records] | None:

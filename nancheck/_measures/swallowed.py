@@ -6,12 +6,13 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from nancheck import _masks
 from nancheck import _wording as wording
 from nancheck._diagnosis.origin import Origin
 from nancheck._measures import second_look
 from nancheck._measures.catalog import Catalog
 from nancheck._measures.norms import loss_of
-from nancheck._measures.values import finite_magnitudes, limit_of
+from nancheck._measures.values import limit_of
 from nancheck._measures.warning import Warner
 from nancheck._ops.record import NAN, NEGINF, NONFINITE, POSINF, Records, from_row
 from nancheck._step.records import Clamp, Measured, Role, Visit
@@ -85,14 +86,14 @@ class Swallowed:
             if not record[NONFINITE] or column is None:
                 continue
             limit = limit_of(dtype)
-            size = finite_magnitudes(records[[slot]], np.array([limit]))[0]
+            size = _masks.finite_magnitudes(records[[slot]], np.array([limit]))[0]
             negative = record[NEGINF] and not shown[:, NEGINF].any()
-            firm = bool(record[POSINF] or negative) and size > limit / 16
+            firm = bool(record[POSINF] or negative) and size > _masks.HUGE * limit
             # In float16, a NaN is most often what became of an overflow.
             cleaned = clamp is not None and dtype == torch.float16 and not given[NAN]
             unexplained = (record[POSINF] and not given[POSINF]) or (cleaned and record[NAN])
-            # Scores under a mask are far smaller than this.
-            if firm or unexplained or (negative and size > limit / 256 and not given[NEGINF]):
+            doubtful = negative and size > _masks.ABOVE_SCORES * limit and not given[NEGINF]
+            if firm or unexplained or doubtful:
                 found.append(_Sighting(column, dtype, slot, clamp, bool(firm)))
         return sorted(found, key=lambda sighting: sighting.slot)
 

@@ -6,18 +6,8 @@ import numpy as np
 import numpy.typing as npt
 import torch
 
-from nancheck._ops.record import (
-    ABSMAX,
-    ABSMIN,
-    MAX,
-    MIN,
-    NAN,
-    NONFINITE,
-    NUMEL,
-    POSINF,
-    ZEROS,
-    Records,
-)
+from nancheck._masks import finite_magnitudes as finite_magnitudes
+from nancheck._ops.record import ABSMAX, ABSMIN, NAN, NONFINITE, NUMEL, POSINF, ZEROS, Records
 from nancheck._step.records import FAINT
 
 Floats = npt.NDArray[np.float64]
@@ -25,12 +15,6 @@ Indices = npt.NDArray[np.intp]
 
 HALF_LIMIT = torch.finfo(torch.float16).max
 _SINGLE_LIMIT = torch.finfo(torch.float32).max
-# What code writes where it means infinity: as a mask, or as the bound of a clamp.
-_STAND_INS = np.array(
-    [*range(10_000, 60_001, 10_000), 65e3, 1e9]
-    + [limit / part for limit in (HALF_LIMIT, _SINGLE_LIMIT) for part in (1, 2)]
-)
-_SMALLEST_STAND_IN = 0.99 * _STAND_INS[0]
 
 
 @cache
@@ -42,21 +26,6 @@ def limit_of(dtype: torch.dtype) -> float:
 def floor_of(dtype: torch.dtype) -> float:
     """The smallest number above zero."""
     return torch.finfo(dtype).tiny * torch.finfo(dtype).eps
-
-
-def finite_magnitudes(records: Records, limits: Floats) -> Floats:
-    """The largest finite magnitude, but for a mask, which hides the other negative values."""
-    largest = records[..., ABSMAX].copy()
-    depth, top = -records[..., MIN], np.abs(records[..., MAX])
-    if not (depth >= _SMALLEST_STAND_IN).any():
-        return largest
-    # A score that is added to a mask moves it a little.
-    stands_in = (np.abs(depth[..., None] / _STAND_INS - 1) <= 0.005).any(-1)
-    at_the_end = depth >= 0.99 * limits
-    masked = at_the_end | (stands_in & (top < depth / 50))
-    largest[masked] = top[masked]
-    largest[at_the_end & (records[..., MAX] <= -0.99 * limits)] = 0.0
-    return largest
 
 
 def magnitudes(records: Records, limits: Floats) -> Floats:

@@ -16,12 +16,13 @@ from nancheck._diagnosis import faults
 from nancheck._diagnosis.explain import finding_for
 from nancheck._diagnosis.finding import Finding
 from nancheck._diagnosis.live import LiveTracer
-from nancheck._diagnosis.origin import Origin, Source
+from nancheck._diagnosis.origin import Origin, Source, culprit
 from nancheck._diagnosis.repeat import KeptCall
 from nancheck._faults import contained, logger
 from nancheck._hooks.function_mode import ModeHidden
 from nancheck._hooks.threads import thread
 from nancheck._incident import Incident, NonFiniteError
+from nancheck._masks import may_be_masked
 from nancheck._ops.record import Stats
 from nancheck._ops.table import Table
 from nancheck._refusals import expect, refusal
@@ -171,15 +172,14 @@ class DebugUnderflowOverflow:
 
     def _judge(self, frame: Frame, module: nn.Module, batch: int) -> None:
         for label, stats in frame.spoiled():
-            if _only_minus_inf(stats) and (module, label) in self._masks:
+            if may_be_masked(stats) and (module, label) in self._masks:
                 continue
             origins = self._origins(module, label, stats)
             if origins is None:
-                finding = None if _only_minus_inf(stats) else _untraced(frame, label, stats)
+                finding = None if may_be_masked(stats) else _untraced(frame, label, stats)
             else:
-                culprits = [origin for origin in origins if not _is_a_mask(origin, stats)]
-                culprit = min(culprits, key=lambda origin: origin.rank, default=None)
-                finding = None if culprit is None else finding_for(culprit)
+                blamed = culprit(origin for origin in origins if not _is_a_mask(origin, stats))
+                finding = None if blamed is None else finding_for(blamed)
             if finding is not None:
                 self._stop(frame, batch, build_unwatched_incident(finding, self.model, batch))
             if origins is not None:
@@ -258,20 +258,16 @@ def _counts(stats: Stats) -> tuple[int, ...]:
     return stats.nan, stats.posinf, stats.neginf, stats.numel
 
 
-def _only_minus_inf(stats: Stats) -> bool:
-    return stats.neginf == stats.nonfinite and stats.numel > 1  # a scalar is likely a loss
-
-
 def _is_a_mask(origin: Origin, stats: Stats) -> bool:
     """`stats` are of the tensor that the origin's values have reached."""
-    if not _only_minus_inf(stats):
+    if not may_be_masked(stats):
         return False
     if origin.deliberate:
         return True
     if origin.source is Source.BORN:
         return origin.is_rounded_mask or origin.may_build_a_mask
     read_by_product = faults.is_product(origin.place.op) and origin.place.op != "baddbmm"
-    return _only_minus_inf(origin.values.stats) and not read_by_product
+    return may_be_masked(origin.values.stats) and not read_by_product
 
 
 def _untraced(frame: Frame, label: str, stats: Stats) -> Finding:
