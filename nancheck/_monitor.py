@@ -8,6 +8,7 @@ from typing import Any
 from torch import nn
 
 from nancheck import _faults
+from nancheck._diagnosis.second_look import gradients_at, overflows_in
 from nancheck._files import write_json
 from nancheck._hooks import calls
 from nancheck._incident import Incident
@@ -32,7 +33,9 @@ class Monitor:
         self.warnings = responder.warnings
         self._responder = responder
         self._watch = Watch(model, settings, responder, calls.run_outermost)
-        self._measures = Measures(settings, responder.incidents, responder.warnings)
+        self._measures = Measures(
+            settings, self.incidents, self.warnings, overflows_in, gradients_at
+        )
         self._watch.observers.append(self._measures.observe)
         self._watch.on_dropped.append(self._measures.note_skip)
         responder.history = self._measures.history

@@ -1,6 +1,7 @@
 """Replays as much of a step as a harm needs, and picks the origin of the harmful value."""
 
 from collections.abc import Callable, Iterable
+from typing import TypeVar
 
 from torch import Tensor
 
@@ -12,6 +13,8 @@ from nancheck._diagnosis.origin import Origin, Source, culprit
 from nancheck._diagnosis.replay import HarmNotRepeated, Replay, Unavailable, replaying
 from nancheck._ops.table import read_stats
 from nancheck._step.harm import LOWEST_SCALE, Harm, Sign
+
+Result = TypeVar("Result")
 
 FORWARD_KINDS = (Kind.CALL, Kind.OP, Kind.FUNCTION)
 _DIFFERS = "running it again gave other values (compiled, random or stateful code can)"
@@ -69,33 +72,34 @@ def _loss_is_unseen(recording: Recording) -> bool:
     return not any(entry.kind is Kind.BACKWARD for entry in recording.tape.entries)
 
 
-def _search(
+def replay_and_read(
     recording: Recording,
     entries: list[Entry],
-    origins_in: Callable[[Replay], list[Origin] | None],
+    read: Callable[[Replay], Result | None],
     *,
     wanted: Value | None = None,
     leaves: Iterable[Tensor] = (),
     scale: float | None = None,
-) -> Origin | None:
-    """`origins_in` returns None if the replay does not show the harm that the step did."""
+) -> Result:
+    """Raises Unavailable unless the replay agrees with the step.
+
+    `read` returns None if the replay does not show the harm that the step did.
+    """
     with replaying(recording, scale) as replay:
         for leaf in leaves:
             replay.sandbox.guard_leaf(leaf)
         replay.run(entries, wanted)
         try:
-            origins = origins_in(replay)
+            found = read(replay)
         except Unavailable as reason:
             raise Unavailable(replay.obstacle or str(reason)) from None
         backwards = {entry for entry in recording.tape.entries if entry.kind is Kind.BACKWARD}
-        same_gradients = scale is None and bool(backwards) and backwards.issubset(entries)
-        if origins is None and replay.obstacle is None:
+        gradients = scale is None and bool(backwards) and backwards.issubset(entries)
+        if found is None and replay.obstacle is None:
             raise HarmNotRepeated(_DIFFERS)
-        if origins is None or evidence.disagreement(
-            recording.log, replay.log, entries, same_gradients
-        ):
+        if found is None or evidence.disagreement(recording.log, replay.log, entries, gradients):
             raise Unavailable(replay.obstacle or _DIFFERS)
-        return culprit(origins)
+        return found
 
 
 def _value_origin(recording: Recording, value: Value, is_output: bool) -> Origin | None:
@@ -109,7 +113,7 @@ def _value_origin(recording: Recording, value: Value, is_output: bool) -> Origin
         return [o for o in origins if not o.deliberate and (computed or o.source is Source.BORN)]
 
     needed = forward_part(recording, value.source)
-    return _search(recording, needed, origins_in, wanted=value)
+    return culprit(replay_and_read(recording, needed, origins_in, wanted=value))
 
 
 def _buffer_origin(recording: Recording, harm: Harm) -> Origin | None:
@@ -118,7 +122,7 @@ def _buffer_origin(recording: Recording, harm: Harm) -> Origin | None:
         origins = [o for t in tensors if t is not None for o in replay.tracer.origins_of(t)]
         return [origin for origin in origins if not origin.deliberate] if origins else None
 
-    return _search(recording, forward_part(recording), origins_in)
+    return culprit(replay_and_read(recording, forward_part(recording), origins_in))
 
 
 def _spoiled_gradients(replay: Replay, parameters: list[Tensor]) -> dict[int, Tensor]:
@@ -140,7 +144,8 @@ def _gradient_origin(recording: Recording, harm: Harm) -> Origin | None:
             return None
         return [o for gradient in spoiled.values() for o in replay.tracer.origins_of(gradient)]
 
-    return _search(recording, recording.tape.entries, origins_in, leaves=harm.checked)
+    entries = recording.tape.entries
+    return culprit(replay_and_read(recording, entries, origins_in, leaves=harm.checked))
 
 
 def origin_at_lowest_scale(recording: Recording, parameters: list[Tensor]) -> Origin | None:
@@ -156,7 +161,8 @@ def origin_at_lowest_scale(recording: Recording, parameters: list[Tensor]) -> Or
     entries = through_backward(recording)
     if recording.outside and not any(entry.kind is Kind.SCALE for entry in entries):
         raise Unavailable("the scaling of its loss was not seen")
-    return _search(recording, entries, origins_in, leaves=parameters, scale=LOWEST_SCALE)
+    origins = replay_and_read(recording, entries, origins_in, leaves=parameters, scale=LOWEST_SCALE)
+    return culprit(origins)
 
 
 def _also_at_live_scale(origin: Origin, recording: Recording, harm: Harm) -> bool:
@@ -166,4 +172,4 @@ def _also_at_live_scale(origin: Origin, recording: Recording, harm: Harm) -> boo
         return [other for other in replay.tracer.taints.origins if other.cause == origin.cause]
 
     entries = through_backward(recording)
-    return _search(recording, entries, origins_in, leaves=harm.checked) is not None
+    return bool(replay_and_read(recording, entries, origins_in, leaves=harm.checked))

@@ -13,8 +13,8 @@ from nancheck._measures.limits import Limits
 from nancheck._measures.ranges import Ranges, note_losses
 from nancheck._measures.spikes import Spikes
 from nancheck._measures.summary import Row, Summary
-from nancheck._measures.swallowed import Swallowed, has_failed
-from nancheck._measures.underflow import Underflow
+from nancheck._measures.swallowed import OverflowsIn, Swallowed, has_failed
+from nancheck._measures.underflow import GradientsAt, Underflow
 from nancheck._measures.updates import Updates
 from nancheck._measures.values import headroom, limit_of
 from nancheck._measures.variances import Variances
@@ -27,7 +27,14 @@ _ROOT = "__root__"  # the model's own name in a key
 
 
 class Measures:
-    def __init__(self, settings: Settings, incidents: list[Incident], warnings: list[str]) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        incidents: list[Incident],
+        warnings: list[str],
+        overflows_in: OverflowsIn,
+        gradients_at: GradientsAt,
+    ) -> None:
         self._lock = threading.RLock()  # servers call one model from several threads
         self._incidents = incidents
         self._catalog = Catalog(settings.measures)
@@ -36,8 +43,10 @@ class Measures:
         self._warner = warner = Warner(warnings, self._catalog)
         self._limits = Limits(self._catalog, self._ranges, warner, settings.every)
         self._spikes = Spikes(self._catalog, self._ranges, warner)
-        self._underflow = Underflow(self._catalog, self._ranges.lost_gradients, warner)
-        self._swallowed = Swallowed(self._catalog, warner)
+        self._underflow = Underflow(
+            self._catalog, self._ranges.lost_gradients, warner, gradients_at
+        )
+        self._swallowed = Swallowed(self._catalog, warner, overflows_in)
         self._variances = Variances(self._catalog, warner)
         self._model = ""
         self._trains = False

@@ -1,6 +1,7 @@
 """Warns of an overflow that was swallowed: the result is finite, but may be wrong."""
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -8,17 +9,22 @@ import torch
 
 from nancheck import _masks
 from nancheck import _wording as wording
-from nancheck._diagnosis.origin import Origin
-from nancheck._measures import second_look
+from nancheck._capture.recording import Recording
+from nancheck._capture.sites import Site
 from nancheck._measures.catalog import Catalog
 from nancheck._measures.norms import loss_of
 from nancheck._measures.values import limit_of
 from nancheck._measures.warning import Warner
-from nancheck._ops.record import NAN, NEGINF, NONFINITE, POSINF, Records, from_row
+from nancheck._ops.record import NAN, NEGINF, NONFINITE, POSINF, Records, Stats, from_row
 from nancheck._step.records import Clamp, Measured, Role, Visit
 from nancheck._watch.observation import Observation
 
 _MAX_REPLAYS = 16
+
+# Its site, its operation, the largest input, the result, and the type of that.
+Overflow = tuple[Site, str | None, float, Stats, torch.dtype]
+# Replays a step's forward pass. None if it cannot.
+OverflowsIn = Callable[[Recording], list[Overflow] | None]
 
 
 def _outermost_slots(observation: Observation, role: Role) -> list[int]:
@@ -48,8 +54,8 @@ class _Sighting(NamedTuple):
 
 
 class Swallowed:
-    def __init__(self, catalog: Catalog, warner: Warner) -> None:
-        self._catalog, self._warner = catalog, warner
+    def __init__(self, catalog: Catalog, warner: Warner, overflows_in: OverflowsIn) -> None:
+        self._catalog, self._warner, self._overflows_in = catalog, warner, overflows_in
         self._seen: set[tuple[object, ...]] = set()
         self._causes: set[tuple[object, ...]] = set()
         self._replays = 0
@@ -65,10 +71,10 @@ class Swallowed:
         self._seen |= keys
         self._replays += 1
         may_replay = self._replays <= _MAX_REPLAYS
-        origins = second_look.overflows_in(observation.recording) if may_replay else None
-        if origins is None:
+        overflows = self._overflows_in(observation.recording) if may_replay else None
+        if overflows is None:
             return self._warn_from_records(observation.records, sightings)
-        return self._warn_from_replay(origins, sightings)
+        return self._warn_from_replay(overflows, sightings)
 
     def _sightings(self, observation: Observation) -> list[_Sighting]:
         """In order of time. Masks and missing data are left out, so healthy steps get no replay."""
@@ -97,26 +103,25 @@ class Swallowed:
                 found.append(_Sighting(column, dtype, slot, clamp, bool(firm)))
         return sorted(found, key=lambda sighting: sighting.slot)
 
-    def _warn_from_replay(self, origins: list[Origin], sightings: list[_Sighting]) -> int | None:
-        news: dict[int, Origin] = {}
-        for origin in origins:
-            site = origin.place.site
+    def _warn_from_replay(self, found: list[Overflow], sightings: list[_Sighting]) -> int | None:
+        news: dict[int, Overflow] = {}
+        for overflow in found:
+            site, op, *_ = overflow
             column = self._catalog.column_of(id(site.module))
-            cause = column, origin.place.op, site.filename, site.lineno
+            cause = column, op, site.filename, site.lineno
             if column is not None and cause not in self._causes:
                 self._causes.add(cause)
-                news.setdefault(column, origin)
+                news.setdefault(column, overflow)
         if not news:
             return None
         # Later ones mostly follow from the first, since a clamp leaves values at the limit.
         first, *others = news
-        place, values = news[first].place, news[first].values
-        largest = max((operand.stats.absmax for operand in place.inputs), default=0.0)
+        site, op, largest, result, dtype = news[first]
         fact = (
-            f"`{place.op}`{_at(place.site.filename, place.site.lineno)} took finite input up to "
-            f"{wording.number(largest)} and returned {wording.nonfinite(values.stats)}"
+            f"`{op}`{_at(site.filename, site.lineno)} took finite input up to "
+            f"{wording.number(largest)} and returned {wording.nonfinite(result)}"
         )
-        self._warn("in", first, values.dtype, fact, sightings, sorted(others))
+        self._warn("in", first, dtype, fact, sightings, sorted(others))
         return first
 
     def _warn_from_records(self, records: Records, sightings: list[_Sighting]) -> int | None:

@@ -1,17 +1,19 @@
 """Warns of float16 gradients that underflow to zero, and finds the loss scale that saves them."""
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 import numpy.typing as npt
 import torch
 
-from nancheck._measures import second_look
+from nancheck._capture.recording import Recording
 from nancheck._measures.catalog import Catalog, ModuleLayout
 from nancheck._measures.norms import loss_of
 from nancheck._measures.values import HALF_LIMIT, Floats, floor_of
 from nancheck._measures.warning import Warner
 from nancheck._ops.record import ABSMAX, NONFINITE, NORM, NUMEL, ZEROS, Records
+from nancheck._step.records import Measured
 from nancheck._step.watch import Watch
 from nancheck._watch.observation import Observation
 from nancheck._wording import count, listing, number
@@ -26,10 +28,16 @@ _CEILING = HALF_LIMIT / 4
 _FACTORS = (2.0**24, 2.0**48, 2.0**15, 2.0**8)
 _MAX_LOOKS = 4
 
+# Replays a step with its loss multiplied by a factor, for the modules' gradients.
+GradientsAt = Callable[[Recording, float], tuple[list[Measured], Records] | None]
+
 
 class Underflow:
-    def __init__(self, catalog: Catalog, lost: dict[int, float], warner: Warner) -> None:
+    def __init__(
+        self, catalog: Catalog, lost: dict[int, float], warner: Warner, gradients_at: GradientsAt
+    ) -> None:
         self._catalog, self._lost, self._warner = catalog, lost, warner
+        self._gradients_at = gradients_at
         self._warned = False
         self._blank: set[int] = set()  # columns whose gradient was all zero at the last sweep
         self._blank_by_design: set[int] = set()
@@ -68,7 +76,7 @@ class Underflow:
         for factor in _FACTORS:
             if factor >= overflowed or (overflowed > _FACTORS[0] > factor):
                 continue
-            found = second_look.gradients_at(observation.recording, factor)
+            found = self._gradients_at(observation.recording, factor)
             if found is None:
                 break
             layout = self._catalog.module_layout(watch, found[0])

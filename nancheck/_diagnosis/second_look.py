@@ -4,27 +4,38 @@ import copy
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor
 
 from nancheck import _masks
 from nancheck._capture.recording import Recording
+from nancheck._capture.sites import Site
 from nancheck._capture.tape import Entry, Kind
 from nancheck._capture.trees import Copier
-from nancheck._diagnosis import evidence, faults, search
+from nancheck._diagnosis import faults, search
 from nancheck._diagnosis.finding import Fault
 from nancheck._diagnosis.origin import Origin, Source
-from nancheck._diagnosis.replay import CANNOT_REPLAY, Replay, replaying
-from nancheck._ops.record import Records
+from nancheck._diagnosis.replay import CANNOT_REPLAY, Replay
+from nancheck._ops.record import Records, Stats
 from nancheck._step.records import Measured
 
 Result = TypeVar("Result")
+_Overflow = tuple[Site, str | None, float, Stats, torch.dtype]
 
 
-def overflows_in(recording: Recording) -> list[Origin] | None:
-    """Those of the forward pass, in order. None if the step cannot be replayed."""
+def overflows_in(recording: Recording) -> list[_Overflow] | None:
+    """Those of the forward pass, in order. None if the step cannot be replayed.
 
-    def read(replay: Replay) -> list[Origin]:
-        return list(filter(_is_overflow, replay.tracer.taints.origins))
+    Each is its site, its operation, the largest input, the result, and the type of that.
+    """
+
+    def read(replay: Replay) -> list[_Overflow]:
+        found = []
+        for origin in filter(_is_overflow, replay.tracer.taints.origins):
+            place = origin.place
+            largest = max((operand.stats.absmax for operand in place.inputs), default=0.0)
+            found.append((place.site, place.op, largest, *origin.values))
+        return found
 
     return _replayed(recording, search.forward_part(recording), read)
 
@@ -60,9 +71,6 @@ def _replayed(
         return None
     try:
         search.require_replayable(recording)
-        with replaying(recording) as replay:
-            replay.run(entries)
-            differs = evidence.disagreement(recording.log, replay.log, entries, False)
-            return None if differs or replay.obstacle else read(replay)
+        return search.replay_and_read(recording, entries, lambda r: None if r.obstacle else read(r))
     except CANNOT_REPLAY:
         return None
