@@ -21,6 +21,7 @@ from nancheck._diagnosis.progress import Callers, Progress
 from nancheck._faults import contain, contained, logger
 from nancheck._hooks.threads import thread
 from nancheck._incident import Incident, NonFiniteError
+from nancheck._inventory import unwrap
 from nancheck._ops.record import NONFINITE
 from nancheck._ops.table import read_records
 from nancheck._refusals import expect
@@ -81,7 +82,7 @@ class _Detector(LiveTracer):
     supports_higher_order_operators = True
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__(None, unwrap)
         self._loose: set[Origin] = set()  # the last operation that took them passed them on
         self._scalings = WeakSet[Place]()
         self._left_to_scaler = WeakSet[Origin]()

@@ -1,7 +1,7 @@
 """Traces code that no watch knows."""
 
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
@@ -18,7 +18,6 @@ from nancheck._diagnosis.sandbox import Sandbox
 from nancheck._diagnosis.taint import Labels, storage_of
 from nancheck._diagnosis.tracer import Tracer
 from nancheck._incident import Phase
-from nancheck._inventory import unwrap
 
 
 class Stretch(Entry):
@@ -32,8 +31,9 @@ class Stretch(Entry):
 
 
 class _AnyModulePlaces(Places):
-    def __init__(self) -> None:
+    def __init__(self, model_in: Callable[[nn.Module], nn.Module]) -> None:
         super().__init__()
+        self._model_in = model_in
         self.models = weakref.WeakKeyDictionary[nn.Module, weakref.ref[nn.Module]]()
 
     def _locate(self, top: FrameType | None, stop: FrameType | None) -> Site:
@@ -49,15 +49,18 @@ class _AnyModulePlaces(Places):
             return Site(filename, lineno)
         # Checkpointing runs a part of the model again, with nothing around it.
         model = self.models.get(modules[-1]) if _torch.in_backward() else None
-        model = model or weakref.ref(unwrap(modules[-1]))
+        model = model or weakref.ref(self._model_in(modules[-1]))
         for module in modules:
             self.models[module] = model
         return Site(filename, lineno, modules[0])
 
 
 class LiveTracer(Tracer):
-    def __init__(self, sandbox: Sandbox | None = None) -> None:
-        self._any_module = _AnyModulePlaces()
+    def __init__(
+        self, sandbox: Sandbox | None, model_in: Callable[[nn.Module], nn.Module] = lambda m: m
+    ) -> None:
+        """`model_in` finds the model in the outermost running module, which may only wrap it."""
+        self._any_module = _AnyModulePlaces(model_in)
         super().__init__(sandbox, self._any_module)
         self._found_in = weakref.WeakKeyDictionary[torch.UntypedStorage, Origin]()
         self._begin(Stretch("forward", 0))

@@ -1,8 +1,7 @@
 """Keeps one call of a model that no watch records, and repeats it under the tracer."""
 
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -14,7 +13,6 @@ from nancheck._capture.trees import Copier
 from nancheck._diagnosis.live import LiveTracer
 from nancheck._diagnosis.rehearsal import rehearsing
 from nancheck._diagnosis.sandbox import writable_alias
-from nancheck._diagnosis.unsharding import is_sharded
 from nancheck._ops.pieces import is_plain
 from nancheck._step.buffers import Snapshot
 
@@ -32,29 +30,24 @@ class KeptCall:
     def __init__(self, module: nn.Module, args: Any, kwargs: Any, buffers: Snapshot) -> None:
         self.module, self._buffers = module, buffers
         self._arguments = Copier(Tensor, _kept).copy((args, kwargs))
+        self.tracer: LiveTracer | None = None  # while it is being repeated
         self._modes = Modes.current()
         weight = next(module.parameters(), None) if torch.accelerator.is_available() else None
         devices = accelerators([] if weight is None else [weight.device])
         self._random = RandomState(devices, (), quick=True)
 
-    @contextmanager
-    def tracer(self, model: nn.Module) -> Iterator[LiveTracer | None]:
-        """For `repeat`. None if one rank cannot run the model alone."""
-        if is_sharded(model):
-            yield None
-            return
+    def repeat(self, model: nn.Module) -> None:
+        """As far as it goes: the user's code may not like running twice, or may refuse a NaN."""
         with warnings.catch_warnings(), rehearsing(model, self._buffers) as sandbox:
             warnings.simplefilter("ignore")  # the user has had them once
-            stand_ins, tracer = dict(model.named_buffers()), LiveTracer(sandbox)
-            yield tracer
+            stand_ins = dict(model.named_buffers())
+            args, kwargs = Copier(Tensor, lambda t, _: writable_alias(t)).copy(self._arguments)
+            self._random.restore()
+            tracer = self.tracer = LiveTracer(sandbox)
+            sandbox.callback(setattr, self, "tracer", None)
+            with suppress(Exception), self._modes.applied(), tracer:
+                self.module(*args, **kwargs)
         real = {id(stand_ins.get(name)): buffer for name, buffer in model.named_buffers()}
         for origin in tracer.taints.origins:
             if origin.state is not None:  # a report names the buffer, not the repeat's copy of it
                 origin.state = real.get(id(origin.state), origin.state)
-
-    def repeat(self, tracer: LiveTracer) -> None:
-        """As far as it goes: the user's code may not like running twice, or may refuse a NaN."""
-        args, kwargs = Copier(Tensor, lambda t, _: writable_alias(t)).copy(self._arguments)
-        self._random.restore()
-        with suppress(Exception), self._modes.applied(), tracer:
-            self.module(*args, **kwargs)

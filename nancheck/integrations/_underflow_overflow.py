@@ -15,9 +15,9 @@ from nancheck import _wording as say
 from nancheck._diagnosis import faults
 from nancheck._diagnosis.explain import finding_for
 from nancheck._diagnosis.finding import Finding
-from nancheck._diagnosis.live import LiveTracer
 from nancheck._diagnosis.origin import Origin, Source, culprit
 from nancheck._diagnosis.repeat import KeptCall
+from nancheck._diagnosis.unsharding import is_sharded
 from nancheck._faults import contained, logger
 from nancheck._hooks.function_mode import ModeHidden
 from nancheck._hooks.threads import thread
@@ -27,7 +27,7 @@ from nancheck._ops.record import Stats
 from nancheck._ops.table import Table
 from nancheck._refusals import expect, refusal
 from nancheck._report.text import build_unwatched_incident
-from nancheck._step.buffers import Buffers
+from nancheck._step.buffers import Buffers, Snapshot
 from nancheck._watch.groups import own_rank
 from nancheck.integrations._frames import COLUMNS, Frame, items_of
 
@@ -50,12 +50,12 @@ class _Traced(NamedTuple):
     origins: list[Origin]
 
 
-class _Call:
+class _Call(KeptCall):
     """An outermost call of one of the model's modules, while it runs."""
 
-    def __init__(self, kept: KeptCall) -> None:
-        self.kept, self.frames = kept, 0
-        self.tracer: LiveTracer | None = None  # while it is being repeated
+    def __init__(self, module: nn.Module, args: Any, kwargs: Any, buffers: Snapshot) -> None:
+        super().__init__(module, args, kwargs, buffers)
+        self.frames = 0
         self.traced: dict[tuple[int, nn.Module, str], _Traced] | None = None
 
 
@@ -117,7 +117,7 @@ class DebugUnderflowOverflow:
         if is_dynamo_compiling():
             _torch.leave_graph()
         # An exception leaves the last call open, so its module begins a new one too.
-        elif self._call is None or module is self._call.kept.module or module is self.model:
+        elif self._call is None or module is self._call.module or module is self.model:
             self._keep_call(module, args, kwargs)
 
     @contained("keeping a call's inputs")
@@ -128,7 +128,7 @@ class DebugUnderflowOverflow:
             if self._buffers is None:
                 self._buffers = Buffers()
                 self._buffers.refresh(list(self.model.named_modules()))
-            self._call = _Call(KeptCall(module, args, kwargs, self._buffers.snapshot()))
+            self._call = _Call(module, args, kwargs, self._buffers.snapshot())
 
     @_torch.compiled_through
     def _after_forward(self, module: nn.Module, inputs: Any, output: Any) -> None:
@@ -167,7 +167,7 @@ class DebugUnderflowOverflow:
         finally:
             if call is not None:
                 call.frames += 1
-                if module is call.kept.module:
+                if module is call.module:
                     self._call = None
 
     def _judge(self, frame: Frame, module: nn.Module, batch: int) -> None:
@@ -195,14 +195,14 @@ class DebugUnderflowOverflow:
         if call.traced is None:
             call.traced, call.frames = {}, 0
             try:
-                with call.kept.tracer(self.model) as call.tracer:
-                    if call.tracer is not None:
-                        call.kept.repeat(call.tracer)
+                if not is_sharded(self.model):  # one rank cannot run it alone
+                    call.repeat(self.model)
             finally:
-                call.tracer, call.frames = None, position
+                call.frames = position
         traced = call.traced.get((position, module, label))
-        same = traced is not None and _counts(traced.stats) == _counts(stats)
-        return (traced.origins or None) if traced is not None and same else None
+        if traced is None or _counts(traced.stats) != _counts(stats):
+            return None
+        return traced.origins or None
 
     @contained("tracing a frame")
     def _trace_frame(self, module: nn.Module, inputs: Any, output: Any) -> None:
