@@ -1,18 +1,18 @@
 """nancheck.audit."""
 
 import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from numbers import Real
 from typing import Any
 
 import torch
 from torch import nn
+from torch.backends import mha
 
 from nancheck import _torch
 from nancheck._audit.result import Audit, Entry
 from nancheck._capture.context import Modes
-from nancheck._diagnosis.rehearsal import rehearsing
+from nancheck._diagnosis.sandbox import rehearsing
 from nancheck._diagnosis.survey import MARGIN, Survey
 from nancheck._diagnosis.unsharding import is_sharded
 from nancheck._inventory import unwrap
@@ -48,7 +48,10 @@ def audit(
     devices = {tensor.device.type for tensor in model.parameters()} or anywhere
     modes = Modes(torch.is_grad_enabled(), dict.fromkeys(devices, dtype))
     names, modules = Names(model), list(model.modules())
-    with rehearsing(model) as sandbox, _without_fused_transformers():
+    with rehearsing(model) as sandbox:
+        # In eval mode, torch's encoder layer would be one operation, and hide what is inside it.
+        sandbox.callback(mha.set_fastpath_enabled, mha.get_fastpath_enabled())
+        mha.set_fastpath_enabled(False)
         survey = _Survey(sandbox, dtype, margin)
         survey.follow(modules)
         with modes.applied(), survey:
@@ -92,17 +95,6 @@ class _Survey(Survey):
                 "back; leave out `step()`"
             )
         return super().__torch_dispatch__(operator, types, args, kwargs)
-
-
-@contextmanager
-def _without_fused_transformers() -> Iterator[None]:
-    """In eval mode, torch's encoder layer would be one operation, and hide what is inside it."""
-    before = torch.backends.mha.get_fastpath_enabled()
-    torch.backends.mha.set_fastpath_enabled(False)
-    try:
-        yield
-    finally:
-        torch.backends.mha.set_fastpath_enabled(before)
 
 
 def _check(model: Any, run: Any, dtype: Any, margin: Any) -> None:

@@ -8,7 +8,7 @@ from nancheck._capture.tape import Entry
 from nancheck._diagnosis import faults
 from nancheck._diagnosis.finding import Fault, Finding
 from nancheck._diagnosis.origin import Source
-from nancheck._diagnosis.replay import CANNOT_REPLAY, Replay, replaying
+from nancheck._diagnosis.replay import CANNOT_REPLAY, replaying
 from nancheck._diagnosis.search import FORWARD_KINDS
 from nancheck._diagnosis.survey import MARGIN, Survey
 from nancheck._faults import contained
@@ -54,13 +54,10 @@ def _cures(recording: Recording, entries: list[Entry], kept: list[nn.Module], ha
     with replaying(recording) as replay:
         replay.tracer.places.on_begin = keep
         replay.run(entries, harm.value)
-        return replay.obstacle is None and _is_clean(replay, harm)
-
-
-def _is_clean(replay: Replay, harm: Harm) -> bool:
-    born = (o for o in replay.tracer.taints.origins if o.source is Source.BORN)
-    if any(faults.classify(o) is Fault.OVERFLOW and not o.is_rounded_mask for o in born):
-        return False
-    value = None if harm.value is None else replay.tensor_for(harm.value)
-    nan_only = harm.sign is Sign.OUTPUT
-    return value is None or not replay.tracer.origins_of(value, nan_only=nan_only)
+        born = (o for o in replay.tracer.taints.origins if o.source is Source.BORN)
+        overflows = (o for o in born if faults.classify(o) is Fault.OVERFLOW)
+        if replay.obstacle is not None or not all(o.is_rounded_mask for o in overflows):
+            return False
+        value = None if harm.value is None else replay.tensor_for(harm.value)
+        nan_only = harm.sign is Sign.OUTPUT
+        return value is None or not replay.tracer.origins_of(value, nan_only=nan_only)

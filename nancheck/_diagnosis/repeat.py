@@ -11,8 +11,7 @@ from nancheck._capture.context import Modes, RandomState, accelerators
 from nancheck._capture.tape import OBJECT_COPY_BYTES
 from nancheck._capture.trees import Copier
 from nancheck._diagnosis.live import LiveTracer
-from nancheck._diagnosis.rehearsal import rehearsing
-from nancheck._diagnosis.sandbox import writable_alias
+from nancheck._diagnosis.sandbox import rehearsing, writable_alias
 from nancheck._ops.pieces import is_plain
 from nancheck._step.buffers import Snapshot
 

@@ -5,21 +5,27 @@ Parameters are the real ones, with their gradients set aside. Any write to memor
 before the replay is undone. What a forward or a hook does to globals or files is beyond reach.
 """
 
-from collections.abc import Callable, Iterable
-from contextlib import ExitStack
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, Generic, TypeVar
+from weakref import WeakKeyDictionary
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, UntypedStorage, nn
 
 from nancheck import _torch
-from nancheck._capture.context import RandomState
+from nancheck._capture.context import RandomState, accelerators
 from nancheck._capture.tape import Call
 from nancheck._capture.trees import Copier
+from nancheck._diagnosis.invocation import FROM_PYTHON, Invocation
+from nancheck._diagnosis.taint import storage_of
 from nancheck._diagnosis.unsharding import make_plain
-from nancheck._hooks.threads import thread
+from nancheck._hooks.function_mode import ModeHidden
+from nancheck._hooks.threads import thread, traffic
 from nancheck._ops.pieces import is_plain
 from nancheck._step.buffers import Snapshot
+
+Maker = TypeVar("Maker")
 
 _MAX_OBJECTS = 50_000
 _SCALARS = (bool, int, float, str, type(None))
@@ -143,6 +149,56 @@ class Sandbox(ExitStack):
             self.guard_leaf(tensor)
             return tensor
         return self._stand_ins.setdefault(id(tensor), writable_alias(tensor))
+
+
+@contextmanager
+def rehearsing(model: nn.Module, snapshot: Snapshot | None = None) -> Iterator[Sandbox]:
+    """A sandbox around a model that need not be watched.
+
+    The block runs without gradients, on the buffers of `snapshot`, and no watch sees it.
+    Its writes to tensors are undone only under a `Guarding` mode.
+    """
+    devices = accelerators(tensor.device for tensor in (*model.parameters(), *model.buffers()))
+    with ModeHidden(), traffic.stopped(), Sandbox() as sandbox:
+        sandbox.isolate([model], [snapshot], RandomState(devices, ()))
+        yield sandbox
+
+
+class Guarding(_torch.DispatchMode, Generic[Maker]):
+    """The part of a dispatch mode that tells a sandbox what an operation is about to change.
+
+    With no sandbox, the operations are a live run's, and their writes are meant to stay.
+    """
+
+    def __init__(self, sandbox: Sandbox | None) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._sandbox = sandbox
+        self._made = WeakKeyDictionary[UntypedStorage, Maker]()
+
+    def was_made_here(self, tensor: Tensor) -> bool:
+        storage = storage_of(tensor)
+        return storage is None or storage in self._made
+
+    def _guard(self, invocation: Invocation) -> None:
+        if self._sandbox is None:
+            return
+        for generator in invocation.generators():
+            self._sandbox.guard_generator(generator)
+        for tensor in invocation.tensors:
+            if tensor.requires_grad and tensor.is_leaf and not self.was_made_here(tensor):
+                self._sandbox.guard_leaf(tensor)
+        for tensor in invocation.written:
+            if not self.was_made_here(tensor):
+                self._sandbox.guard_write(tensor)
+
+    def _note_made(self, outputs: list[Tensor], invocation: Invocation, maker: Maker) -> None:
+        if invocation.only_views():
+            return
+        fresh, inputs = invocation.name in FROM_PYTHON, list(map(storage_of, invocation.tensors))
+        for storage in map(storage_of, outputs):
+            # torch.from_numpy looks fresh, but shares an array's memory, and cannot be resized.
+            if storage is not None and (storage.resizable() if fresh else storage not in inputs):
+                self._made[storage] = maker
 
 
 def writable_alias(tensor: Tensor) -> Tensor:

@@ -172,9 +172,6 @@ class Survey(Widening):
             if lowest <= -self.limit * (1 + torch.finfo(self.dtype).eps / 4):
                 self._note_peak(Peak(-lowest, *mask.rounded_at))
 
-    def _refused(self, size: float) -> None:
-        self._note_size(size)
-
     def _note_size(self, size: float) -> None:
         known = self.peaks.get(self._innermost())
         if known is None or size > known.size:

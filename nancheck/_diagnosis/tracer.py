@@ -14,7 +14,6 @@ from nancheck import _masks, _torch
 from nancheck._capture.context import Modes
 from nancheck._capture.tape import Given
 from nancheck._diagnosis.blame import BORN_HERE, FROM_MASK, Experiment
-from nancheck._diagnosis.guarding import Guarding
 from nancheck._diagnosis.invocation import (
     ALLOCATES,
     COLLECTIVES,
@@ -26,7 +25,7 @@ from nancheck._diagnosis.invocation import (
 from nancheck._diagnosis.origin import Operand, Origin, Place, Source
 from nancheck._diagnosis.places import Places
 from nancheck._diagnosis.samples import Samples
-from nancheck._diagnosis.sandbox import Sandbox
+from nancheck._diagnosis.sandbox import Guarding, Sandbox
 from nancheck._diagnosis.taint import Labels, Taints, storage_of
 from nancheck._ops.table import read_stats
 

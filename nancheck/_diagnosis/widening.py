@@ -13,9 +13,8 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from nancheck import _torch
-from nancheck._diagnosis.guarding import Guarding
 from nancheck._diagnosis.invocation import ALLOCATES, COLLECTIVES, Invocation, flat
-from nancheck._diagnosis.sandbox import Sandbox
+from nancheck._diagnosis.sandbox import Guarding, Sandbox
 from nancheck._ops.pieces import is_plain
 
 # They return their operands' type, and are too slow in float16 on a CPU to ask.
@@ -139,14 +138,14 @@ class Widening(Guarding[None]):
             except RuntimeError as error:
                 if not large or "overflow" not in str(error):
                     raise
-                self._refused(max(map(abs, large)))
+                self._note_size(max(map(abs, large)))  # the narrow run would raise here
                 small = invocation.mapped(lambda v: 1 if any(v is n for n in large) else v)
                 result = _try(small)
             self._result_types[key] = [getattr(v, "dtype", None) for v in flat(result)] or [None]
         return self._result_types[key]
 
-    def _refused(self, size: float) -> None:
-        """For subclasses: the narrow run would raise here, on a constant of this size."""
+    def _note_size(self, size: float) -> None:
+        """For subclasses: the narrow run needs room for a value of this size."""
 
     def _is_narrow(self, tensor: Tensor) -> bool:
         return tensor.dtype == self.dtype and is_plain(tensor)
