@@ -22,20 +22,20 @@ from nancheck import _torch
 _NARROW = (torch.float16, torch.bfloat16)
 
 
-def widened(tree: Any, widen: Callable[[Tensor], Tensor] = Tensor.float) -> Any:
+def widened(tree: Any) -> Any:
     """A container with nothing to widen is returned itself, since callees may write to it."""
     if isinstance(tree, Tensor):
-        return widen(tree) if tree.dtype in _NARROW else tree
+        return Tensor.float(tree) if tree.dtype in _NARROW else tree
     items, rebuild = _torch.flatten_tree(tree)
     if len(items) != 1 or items[0] is not tree:
-        wide = [widened(item, widen) for item in items]
+        wide = [widened(item) for item in items]
         return tree if all(a is b for a, b in zip(wide, items, strict=True)) else rebuild(wide)
     if not dataclasses.is_dataclass(tree) or isinstance(tree, type):
         return tree
     result = tree
     for field in dataclasses.fields(tree):
         value = getattr(tree, field.name, None)
-        if (new := widened(value, widen)) is not value:
+        if (new := widened(value)) is not value:
             result = copy.copy(tree) if result is tree else result
             object.__setattr__(result, field.name, new)
     return result
