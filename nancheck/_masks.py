@@ -29,7 +29,7 @@ _APART = 50  # a fill is at least this many times the size of the data under it
 _ONLY_A_FILL = 1e30  # no activation of a working float32 model comes near this
 
 # Shares of a type's limit.
-HUGE = 1 / 16  # fills are larger than this, and so is data that is about to overflow
+HUGE = 1 / 8  # the smallest fill in float16 is larger, and so is data that is about to overflow
 ABOVE_SCORES = 1 / 256  # scores under a mask are far smaller than this
 
 # An inf that these take as a number spoils every element, so it is no fill.
