@@ -34,6 +34,10 @@ def call_number(position: int) -> str:
     return f"{_ORDINALS[position - 1]} call" if position <= len(_ORDINALS) else f"call {position}"
 
 
+def keep_call(names: Sequence[str]) -> str:
+    return f"nancheck.keep_float32(model, {list(names)!r})"
+
+
 def type_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 

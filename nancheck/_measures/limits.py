@@ -8,8 +8,7 @@ from nancheck._measures.trend import Trend, find_trend
 from nancheck._measures.values import HALF_LIMIT
 from nancheck._measures.warning import Warner
 from nancheck._ops.record import ABSMAX, Records
-from nancheck._report.advice import keep_call
-from nancheck._wording import count, listing, number
+from nancheck._wording import count, keep_call, listing, number
 
 _NEAR = HALF_LIMIT / 2  # the audit's default margin
 _HIGH = HALF_LIMIT / 32  # healthy runs grow fast too, but they do so below this
