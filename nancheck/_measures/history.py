@@ -1,9 +1,8 @@
 """The file that `Monitor.save` writes. docs/measurements.md explains its keys."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, get_args, get_origin
 
 from nancheck._files import Format, UnreadableFileError, from_float, to_float
 
@@ -53,20 +52,8 @@ def _written(points: Points, digits: int) -> dict[str, Any]:
 def read_history(path: Path) -> History:
     """Raises UnreadableFileError."""
     document = _FORMAT.read(path)
-    readers: dict[str, Callable[[Any], Any]] = {
-        "model": _text,
-        "unit": _text,
-        "grad_norm": _points,
-        "loss": _points,
-        "loss_scale": _points,
-        "skipped": _steps,
-        "nonfinite": _steps,
-        "headroom": lambda found: {name: _at(found, name, _points) for name in _is(found, dict)},
-        "incidents": _marks,
-        "warnings": _marks,
-    }
     try:
-        return History(**{key: _at(document, key, read) for key, read in readers.items()})
+        return _read_fields(document, History)
     except ValueError as error:
         raise UnreadableFileError(path, f"it is a damaged history: {error}") from None
 
@@ -78,38 +65,39 @@ def _is(value: Any, kind: type[Item]) -> Item:
     return value
 
 
-def _at(parent: Any, key: str, read: Callable[[Any], Item]) -> Item:
+def _at(parent: Any, key: str, kind: Any) -> Any:
     if key not in _is(parent, dict):
         raise ValueError(f"`{key}` is missing")
     try:
-        return read(parent[key])
+        return _read(parent[key], kind)
     except ValueError as error:
         raise ValueError(f"in `{key:.80}`, {error}") from None
 
 
-def _text(value: Any) -> str:
-    return _is(value, str)
+def _read_fields(found: Any, kind: type[Item]) -> Item:
+    """The annotations of the classes above are the file's schema. Every integer is a step."""
+    return kind(**{key: _at(found, key, field) for key, field in kind.__annotations__.items()})
 
 
-def _step(value: Any) -> int:
-    if not 0 <= _is(value, int) <= _MAX_STEP:
-        raise ValueError(f"a step must be from 0 to 2^53; got {value!r:.40}")
-    return int(value)
-
-
-def _steps(found: Any) -> list[int]:
-    return [_step(value) for value in _is(found, list)]
+def _read(found: Any, kind: Any) -> Any:
+    if kind is float:
+        return to_float(found)
+    if kind is int and not 0 <= _is(found, int) <= _MAX_STEP:
+        raise ValueError(f"a step must be from 0 to 2^53; got {found!r:.40}")
+    if kind in (int, str):
+        return _is(found, kind)
+    if get_origin(kind) is list:
+        (item_kind,) = get_args(kind)
+        return [_read(item, item_kind) for item in _is(found, list)]
+    if get_origin(kind) is dict:
+        return {name: _at(found, name, get_args(kind)[1]) for name in _is(found, dict)}
+    return _points(found) if kind is Points else _read_fields(found, kind)
 
 
 def _points(found: Any) -> Points:
-    steps = _at(found, "steps", _steps)
-    values = _at(found, "values", lambda values: [to_float(v) for v in _is(values, list)])
+    steps, values = _read_fields(found, Points)
     if len(steps) != len(values):
         raise ValueError(f"there are {len(steps)} steps but {len(values)} values")
     if steps != sorted(set(steps)):
         raise ValueError("the steps must rise")
     return Points(steps, values)
-
-
-def _marks(found: Any) -> list[Mark]:
-    return [Mark(_at(mark, "step", _step), _at(mark, "text", _text)) for mark in _is(found, list)]
