@@ -6,7 +6,6 @@ from bisect import bisect_left
 from operator import lt
 
 import numpy as np
-import numpy.typing as npt
 
 from nancheck._measures.history import Points
 from nancheck._measures.values import Floats, Indices
@@ -64,18 +63,8 @@ class Grid:
     CAPACITY = 512
 
     def __init__(self) -> None:
-        self._steps = np.zeros(self.CAPACITY + 1, np.intp)
-        self._rows = np.empty((self.CAPACITY + 1, 0), np.float32)
-        self._size = 0
-
-    @property
-    def steps(self) -> Indices:
-        """The first of each bin."""
-        return self._steps[: self._size]
-
-    @property
-    def rows(self) -> npt.NDArray[np.float32]:
-        return self._rows[: self._size]
+        self._steps = array("q")  # the first of each bin
+        self._rows = np.empty((self.CAPACITY + 1, 0), np.float32)  # one in use for each step
 
     def put(self, steps: list[int], columns: Indices, fills: Floats) -> None:
         """`fills` has a row for each step. Values for one step and column merge."""
@@ -87,34 +76,35 @@ class Grid:
             rows[:, columns] = fills
         else:
             np.fmax.at(rows, (slice(None), columns), fills)  # type: ignore[arg-type]
-        last = int(self._steps[self._size - 1]) if self._size else -1
-        end = self._size + len(steps)
-        if end <= self.CAPACITY and all(map(lt, [last, *steps], steps)):
-            self._steps[self._size : end], self._rows[self._size : end] = steps, rows
-            self._size = end
+        size, last = len(self._steps), self._steps[-1] if self._steps else -1
+        if size + len(steps) <= self.CAPACITY and all(map(lt, [last, *steps], steps)):
+            self._rows[size : size + len(steps)] = rows
+            self._steps.fromlist(steps)
             return
         for step, row in zip(steps, rows, strict=True):
+            index = bisect_left(self._steps, step)
             if step == last:
-                np.fmax(self._rows[self._size - 1], row, out=self._rows[self._size - 1])
+                np.fmax(self._rows[index], row, out=self._rows[index])
                 continue
-            if step < last:
-                self._size = int(np.searchsorted(self.steps, step))
-            self._steps[self._size], self._rows[self._size], last = step, row, step
-            self._size += 1
-            if self._size > self.CAPACITY:
+            del self._steps[index:]
+            self._steps.append(step)
+            self._rows[index], last = row, step
+            if len(self._steps) > self.CAPACITY:
                 self._thin()
 
     def column(self, column: int) -> tuple[Indices, Floats]:
         """The steps at which the module was recorded, and its values there."""
-        values = self.rows[:, column] if column < self._rows.shape[1] else np.empty(0)
+        steps = np.array(self._steps)
+        values = self._rows[: len(steps), column] if column < self._rows.shape[1] else np.empty(0)
         known = (~np.isnan(values)).nonzero()[0]
-        return self.steps[known], values[known].astype(np.float64)
+        return steps[known], values[known].astype(np.float64)
 
     def _thin(self) -> None:
-        starts = _bin_starts(self.steps, self.CAPACITY)
-        ends = np.append(starts[1:], self._size)
-        steps, rows = self.steps[starts], self.rows[starts]
+        """With hundreds of modules, np.fmax.reduceat is many times slower than this loop."""
+        steps = np.array(self._steps)
+        starts = _bin_starts(steps, self.CAPACITY)
+        ends, rows = np.append(starts[1:], len(steps)), self._rows[starts]
         for index in (ends - starts > 1).nonzero()[0].tolist():
             rows[index] = np.fmax.reduce(self._rows[starts[index] : ends[index]])
-        self._size = len(starts)
-        self._steps[: self._size], self._rows[: self._size] = steps, rows
+        self._steps = array("q", steps[starts].tobytes())
+        self._rows[: len(starts)] = rows
