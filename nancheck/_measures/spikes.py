@@ -83,6 +83,9 @@ class _UsualLoss(_Usual):
         return self._early_top + rise if rise else math.inf
 
 
+_Passed = dict[str, tuple[_Usual, float]]  # by name, the values that are above their thresholds
+
+
 class _Stream:
     """One optimizer's steps."""
 
@@ -109,19 +112,20 @@ class Spikes:
         stream, norm, loss = self._streams[norms.layout.group], norms.unclipped, norms.loss
         norm = norm if norm is not None and math.isfinite(norm) else None
         loss = loss if loss is not None and math.isfinite(loss) else None
-        high_norm = norm is not None and norm > stream.norm.threshold
-        high_loss = loss is not None and loss > stream.loss.threshold
+        passed: _Passed = {}
+        if norm is not None and norm > stream.norm.threshold:
+            passed["gradient norm"] = stream.norm, norm
+        if loss is not None and loss > stream.loss.threshold:
+            passed["loss"] = stream.loss, loss
         stream.steps += 1
-        if high_norm or high_loss:
-            spikes = {"gradient norm": (stream.norm, norm), "loss": (stream.loss, loss)}
+        if passed:
             if stream.steps >= stream.calm_from:
                 with np.errstate(all="ignore"):
-                    layers = self._layers(stream, norms)
-                    self._warn(spikes, layers, norms.layout.sharded, layout, records[layout.slots])
+                    self._warn(passed, stream, norms, layout, records[layout.slots])
             stream.calm_from = stream.steps + _CALM
-            for usual, _ in _passed(spikes).values():
+            for usual, _ in passed.values():
                 usual.note_spike()
-        if norm is not None and stream.norm.add(norm) and not high_norm:
+        if norm is not None and stream.norm.add(norm) and "gradient norm" not in passed:
             stream.samples.append(norms.detached())
         if loss is not None:
             stream.loss.add(loss)
@@ -157,13 +161,9 @@ class Spikes:
         return None
 
     def _warn(
-        self,
-        spikes: dict[str, tuple[_Usual, float | None]],
-        layers: list[_Layer],
-        sharded: bool,
-        layout: ModuleLayout,
-        rows: Records,
+        self, passed: _Passed, stream: _Stream, norms: Norms, layout: ModuleLayout, rows: Records
     ) -> None:
+        layers = self._layers(stream, norms)
         warner, jump = self._warner, self._first_jump(layout, rows)
         included = [layer for layer in layers if self._catalog.measures(layer.name)]
         if layers and sum(layer.share for layer in included) < 0.1:
@@ -179,14 +179,13 @@ class Spikes:
             return
         self._causes.update(causes or [None])
 
-        passed = _passed(spikes)
         notes = [
             f"the {what} is {number(value)}; "
             f"{'it began at' if usual.crept else 'it is usually'} {number(usual.reference)}"
             for what, (usual, value) in passed.items()
         ]
         if named:
-            whose = "in this rank's shards, the" if sharded else "the"
+            whose = "in this rank's shards, the" if norms.layout.sharded else "the"
             notes.append(
                 f"{whose} gradients' rise is mostly in {listing([*map(_described, named)])}"
             )
@@ -204,14 +203,6 @@ class Spikes:
         if all(usual.crept for usual, _ in passed.values()):
             kind, advice = "slow rise", "if the run is diverging, lower the learning rate"
         warner.warn(f"{kind} in the {' and the '.join(passed)}", notes, advice)
-
-
-def _passed(spikes: dict[str, tuple[_Usual, float | None]]) -> dict[str, tuple[_Usual, float]]:
-    return {
-        what: (usual, value)
-        for what, (usual, value) in spikes.items()
-        if value is not None and value > usual.threshold
-    }
 
 
 def _described(layer: _Layer) -> str:
