@@ -9,7 +9,7 @@ import numpy
 import torch
 
 from nancheck import _plot
-from nancheck._ops import native
+from nancheck._ops import cuda, native
 from nancheck._report import show
 from nancheck._run import launch
 from nancheck._version import __version__
@@ -24,6 +24,7 @@ def _info(arguments: argparse.Namespace) -> int:
         "numpy": numpy.__version__,
         "python": f"{platform.python_version()} on {platform.system()} {platform.machine()}",
         **native.describe(),
+        **cuda.describe(),
         "other devices": f"plain torch ({found})",
     }
     width = max(map(len, facts))

@@ -3,27 +3,20 @@
 import os
 import warnings
 from collections.abc import Sequence
-from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from nancheck import _torch
-from nancheck._ops import binary, cuda
+from nancheck._ops import binary
 from nancheck._ops.record import EMPTY, Records, Stats
 
 SWITCH = "NANCHECK_CPU"
 
 
-class Rows(Protocol):
-    """See nancheck._C.Rows."""
-
-    def write(self, slot: int, tensor: Tensor, /) -> bool: ...
-    def write_many(self, first_slot: int, tensors: Sequence[Tensor], /) -> list[int]: ...
-    def scale_many(self, tensors: Sequence[Tensor], factor: float, /) -> list[int]: ...
-
-
 class _DecliningRows:
+    """Stands in for nancheck._C.Rows where the kernels are not in use."""
+
     def __init__(self, array: Records) -> None:
         self._array = array
 
@@ -54,7 +47,7 @@ def _choose() -> str | None:
 missing = _choose()
 
 
-def rows(array: Records) -> Rows:
+def rows(array: Records) -> "binary.module.Rows | _DecliningRows":
     return _DecliningRows(array) if missing else binary.module.Rows(array)
 
 
@@ -72,11 +65,7 @@ def unscalable(tensors: Sequence[object]) -> Sequence[int]:
 
 
 def describe() -> dict[str, str]:
-    """The back ends, for `nancheck info`."""
-    return {**_describe_cpu(), **cuda.describe()}
-
-
-def _describe_cpu() -> dict[str, str]:
+    """The CPU's back end, for `nancheck info`."""
     if missing:
         return {"cpu": f"plain torch; the kernels are not in use because {missing}"}
     sets = binary.module.instruction_sets()

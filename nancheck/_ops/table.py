@@ -3,6 +3,7 @@
 import threading
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
 
 import numpy as np
 import torch
@@ -83,7 +84,10 @@ class Table:
     def write_many(self, tensors: Sequence[Tensor], *, coarse: bool = False) -> slice:
         """Return the slots. With `coarse`, only what `plain.coarse_records` gives is promised."""
         with self._lock:
-            first = self._write_many(tensors, coarse)
+            first = self._reserve(len(tensors))
+            if tensors and (declined := self._rows.write_many(first, tensors)):
+                slots = [first + index for index in declined]
+                self._write_declined(slots, [tensors[index] for index in declined], coarse)
         return slice(first, first + len(tensors))
 
     def write_records(self, records: Tensor) -> slice:
@@ -107,28 +111,17 @@ class Table:
     def read(self) -> Records:
         """Records from every stream are there, whichever is current."""
         with self._lock:
-            return self._read()
+            if self._lanes is not None and not self._lanes.is_empty():
+                self._lanes.fetch(self._array)
+            return self._array[: self._size]
 
     def read_alone(self, tensors: Sequence[Tensor]) -> list[list[float]]:
         """For a table that is only used this way, which is cheaper than a new one each time."""
         with self._lock:
             self._size = 0
-            self._write_many(tensors, False)
-            rows: list[list[float]] = self._read().tolist()
+            self.write_many(tensors)
+            rows: list[list[float]] = self.read().tolist()
             return rows
-
-    def _write_many(self, tensors: Sequence[Tensor], coarse: bool) -> int:
-        first = self._reserve(len(tensors))
-        if tensors and (declined := self._rows.write_many(first, tensors)):
-            self._write_declined(
-                [first + i for i in declined], [tensors[i] for i in declined], coarse
-            )
-        return first
-
-    def _read(self) -> Records:
-        if self._lanes is not None and not self._lanes.is_empty():
-            self._lanes.fetch(self._array)
-        return self._array[: self._size]
 
     def _reserve(self, count: int) -> int:
         first = self._size
@@ -165,10 +158,8 @@ class Table:
     def _write_in_pieces(self, slot: int, tensor: Tensor) -> None:
         if tensor.is_sparse and not on_host(tensor):
             tensor = _torch.stored_values(tensor)  # summing duplicates would wait
-        try:
+        with suppress(UnreadableError):
             self._store([slot], scan.record_of(tensor)[None])
-        except UnreadableError:
-            return
 
     def _store(self, slots: list[int], records: Tensor) -> None:
         if on_host(records):
