@@ -13,7 +13,7 @@ from nancheck import _torch
 from nancheck._ops.record import NAN, NONFINITE, NORM, Records
 
 
-def _split_dims(gradient: Any) -> tuple[int, ...]:
+def split_dims(gradient: Any) -> tuple[int, ...]:
     return tuple(dim for dim, place in enumerate(gradient.placements) if not place.is_replicate())
 
 
@@ -25,7 +25,7 @@ def are_measurable(grads: Sequence[Any]) -> bool:
 def shares(grads: Sequence[Any], ranks: int) -> Records:
     """Weights with which a sum over all ranks counts every element once."""
     parts = [
-        math.prod(map(g.device_mesh.size, _split_dims(g))) if _torch.is_dtensor(g) else 1
+        math.prod(map(g.device_mesh.size, split_dims(g))) if _torch.is_dtensor(g) else 1
         for g in grads
     ]
     return np.array([count / ranks for count in parts])
@@ -42,7 +42,7 @@ def total_norm(grads: Sequence[Any], records: Tensor, overflowed: Tensor | None 
     squares.masked_fill_(records[:, NAN] > 0, math.nan)
     alike: dict[Any, list[int]] = defaultdict(list)
     for index, g in enumerate(grads):
-        alike[(g.device_mesh, _split_dims(g)) if _torch.is_dtensor(g) else (None, ())].append(index)
+        alike[(g.device_mesh, split_dims(g)) if _torch.is_dtensor(g) else (None, ())].append(index)
     total = squares.new_zeros(())
     for (mesh, dims), indices in alike.items():
         part = (squares if len(alike) == 1 else torch.stack([squares[i] for i in indices])).sum()

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nancheck import _torch
+from nancheck import _shards, _torch
 from nancheck._ops import cuda, native, plain, scan
 from nancheck._ops.pieces import Piece, UnreadableError, pieces_of
 from nancheck._ops.record import FIELDS, Stats, from_row
@@ -61,25 +61,21 @@ def _measure(tensors: list[Any], keys: Sequence[object] | None) -> list[Stats]:
     ]
 
 
-def _is_partial(dtensor: Any) -> bool:
-    return any(place.is_partial() for place in dtensor.placements)
-
-
 def _own_part(dtensor: Any) -> Any:
     """A partial sum says nothing about the whole, so only that is gathered."""
-    part = dtensor.full_tensor() if _is_partial(dtensor) else _torch.local_shard(dtensor)
+    measurable = _shards.are_measurable([dtensor])
+    part = _torch.local_shard(dtensor) if measurable else dtensor.full_tensor()
     return part.wait() if hasattr(part, "wait") else part  # a collective may still be filling it
 
 
 def _with_other_shards(found: Stats, dtensor: Any) -> Stats:
     mesh = dtensor.device_mesh
-    if _is_partial(dtensor) or mesh.get_coordinate() is None:
+    if not _shards.are_measurable([dtensor]) or mesh.get_coordinate() is None:
         return found
-    for dim, place in enumerate(dtensor.placements):
-        if not place.is_replicate():
-            shards = [found] * mesh.size(dim)
-            torch.distributed.all_gather_object(shards, found, mesh.get_group(dim))
-            found = _total(shards)
+    for dim in _shards.split_dims(dtensor):
+        shards = [found] * mesh.size(dim)
+        torch.distributed.all_gather_object(shards, found, mesh.get_group(dim))
+        found = _total(shards)
     return found
 
 
