@@ -59,11 +59,10 @@ class Format:
 def _read_json(path: Path) -> Any:
     try:
         with path.open("rb") as file:
-            too_large = os.fstat(file.fileno()).st_size > MAX_BYTES
-            data = b"" if too_large else file.read(MAX_BYTES + 1)
+            data = file.read(MAX_BYTES + 1)
     except OSError as error:
         raise UnreadableFileError(path, error.strerror or str(error)) from None
-    if too_large or len(data) > MAX_BYTES:
+    if len(data) > MAX_BYTES:
         raise UnreadableFileError(path, f"it is larger than the limit of {MAX_BYTES >> 20} MiB")
     if not data.strip():
         raise UnreadableFileError(path, "it is empty")

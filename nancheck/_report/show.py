@@ -24,6 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(arguments: argparse.Namespace) -> int:
     """A folder that cannot be read does not keep the others from being shown."""
     folders = [folder for path in arguments.folders for folder in _folders_at(folder_of(path))]
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     status = 0
     for folder in folders:
         try:
@@ -34,9 +35,7 @@ def main(arguments: argparse.Namespace) -> int:
             continue
         text = "\n".join(map(as_text, str(incident).split("\n")))
         text = output.coloured(text) if output.takes_colour(sys.stdout) else text
-        text = f"{as_text(str(folder))}\n{text}\n" if folders[1:] else text
-        encoding = sys.stdout.encoding or "utf-8"
-        print(text.encode(encoding, "backslashreplace").decode(encoding))
+        print(f"{as_text(str(folder))}\n{text}\n" if folders[1:] else text)
     return status
 
 

@@ -4,9 +4,7 @@ import argparse
 import inspect
 import os
 import re
-import types
-from collections.abc import Iterator
-from typing import Any, Literal, Union, get_args, get_origin
+from typing import Any, Literal, get_args, get_origin
 
 from nancheck._install import install
 
@@ -26,14 +24,6 @@ _HELP = {
 }
 
 
-def _alternatives(annotation: Any) -> Iterator[Any]:
-    if get_origin(annotation) in (Union, types.UnionType):
-        for member in get_args(annotation):
-            yield from _alternatives(member)
-    else:
-        yield annotation
-
-
 def _help(name: str) -> str:
     documented = re.search(
         rf"^ {{4}}{name}: (.*(\n {{8}}.*)*)", inspect.getdoc(install) or "", re.M
@@ -46,7 +36,7 @@ def _help(name: str) -> str:
 
 def _add(parser: argparse.ArgumentParser, name: str) -> None:
     flag, parameter = name.replace("_", "-"), _OPTIONS[name]
-    kinds = list(_alternatives(parameter.annotation))
+    kinds = get_args(parameter.annotation) or (parameter.annotation,)  # the members of a union
     choices = [choice for k in kinds if get_origin(k) is Literal for choice in get_args(k)]
     how: dict[str, Any]
     if parameter.default is True or name == "process_group":
@@ -61,10 +51,11 @@ def _add(parser: argparse.ArgumentParser, name: str) -> None:
         how = {"metavar": "FOLDER"}
     else:
         how = {"action": "append", "metavar": "PATTERN"}
-    parser.add_argument(f"--{flag}", dest=name, default=argparse.SUPPRESS, help=_help(name), **how)
+    parser.add_argument(f"--{flag}", dest=name, help=_help(name), **how)
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
+    parser.argument_default = argparse.SUPPRESS  # only the flags that are given become options
     for name in _OPTIONS:
         _add(parser, name)
     parser.add_argument(
@@ -72,7 +63,6 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         dest="directory",
         action="store_const",
         const=None,
-        default=argparse.SUPPRESS,
         help="Save no reports.",
     )
     parser.add_argument(
@@ -80,7 +70,6 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         dest="save_tensors",
         type=int,
         metavar="N",
-        default=argparse.SUPPRESS,
         help="Like --save-tensors, with this limit.",
     )
 

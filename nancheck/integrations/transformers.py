@@ -1,10 +1,10 @@
 """nancheck for the Trainer of Transformers."""
 
 import copy
-import sys
+import inspect
+import traceback
 from collections.abc import Callable
 from functools import partial
-from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 from nancheck._extras import require
@@ -30,13 +30,11 @@ def _prints(callback: object) -> bool:
 
 def _calling_trainer() -> "Trainer | None":
     """Callbacks are handed neither the Trainer nor its scaler, but it is on the stack."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
         if "self" in frame.f_code.co_varnames[:1]:
             caller = frame.f_locals.get("self")
             if isinstance(caller, _transformers.Trainer):
                 return caller
-        frame = frame.f_back
     return None
 
 
