@@ -16,8 +16,9 @@ from transformers import ResNetConfig, ResNetForImageClassification
 from transformers.debug_utils import DebugUnderflowOverflow
 
 from nancheck import _torch
-from nancheck._hooks import backward, calls, compiled, probes, updates
-from nancheck._hooks import function_mode as noting
+from nancheck._adapters import optimizer as optimizer_adapter
+from nancheck._adapters import scaler as scaler_adapter
+from nancheck._hooks import backward, calls, compiled, function_mode, runner, updates
 from nancheck._ops.table import Table
 from nancheck._step import records
 
@@ -129,12 +130,14 @@ def peers(twins):
 # Where a healthy step enters nancheck, but for the passage through probes that record nothing.
 _ENTRANCES = {
     calls: ("_begin", "_end"),
-    probes.Runner: ("_begin_visit", "leave"),
+    runner.Runner: ("_begin_visit", "leave"),
     records._GradientHook: ("__call__",),
     compiled: ("_record_forward", "_record_gradient"),
-    noting: ("_before", "_after", "_before_whole", "_after_whole"),
-    backward: ("_begin", "_end", "_note_losses"),
-    updates: ("_begin", "_judge", "_end"),
+    function_mode: ("_before", "_after", "_before_whole", "_name_gradient"),
+    backward: ("_begin", "_end"),
+    optimizer_adapter: ("_begin", "_end"),
+    scaler_adapter: ("_begin", "_note_losses"),
+    updates: ("judge", "end"),
 }
 
 

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from nancheck import _masks, _torch
+from nancheck._adapters.wrappers import outermost_modules, unwrap
 from nancheck._diagnosis import faults
 from nancheck._diagnosis.explain import finding_for
 from nancheck._diagnosis.finding import Fault
@@ -21,13 +22,11 @@ from nancheck._diagnosis.progress import Callers, Progress
 from nancheck._faults import contain, contained, logger
 from nancheck._hooks.threads import thread
 from nancheck._incident import Incident, NonFiniteError
-from nancheck._inventory import unwrap
 from nancheck._ops.record import NONFINITE
 from nancheck._ops.table import read_records
 from nancheck._refusals import expect
 from nancheck._report.text import build_unwatched_incident
 from nancheck._step.harm import LOWEST_SCALE
-from nancheck._watch.roots import outermost_modules
 
 # These say nothing about what becomes of a value. `isfinite` takes `abs`.
 _ONLY_LOOKS = ("abs", "ones_like", "zeros_like", "full_like", "rand_like", "randn_like")

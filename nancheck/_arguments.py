@@ -10,7 +10,7 @@ from torch import distributed
 from torch.optim import Optimizer
 
 from nancheck import _refusals
-from nancheck._inventory import unwrap_optimizer
+from nancheck._adapters.wrappers import unwrap_optimizer
 from nancheck._recovery.policy import ACTIONS, Policy
 
 expect = partial(_refusals.expect, "nancheck.install")

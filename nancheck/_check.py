@@ -6,9 +6,8 @@ import torch
 from torch import Tensor
 
 from nancheck import _torch
-from nancheck._hooks import compiled as _compiled  # noqa: F401  (registers the operators)
+from nancheck._hooks.compiled import record_check
 from nancheck._refusals import refusal
-from nancheck._watch.checks import record_check
 
 Checked = TypeVar("Checked", bound=Tensor)
 

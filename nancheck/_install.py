@@ -2,8 +2,8 @@
 
 import os
 import weakref
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
@@ -11,31 +11,23 @@ from torch import nn
 from torch.amp import GradScaler
 from torch.optim import Optimizer
 
-from nancheck import _arguments, _faults, _torch
-from nancheck import _inventory as inventory
+from nancheck import _arguments, _faults, _patches, _torch
+from nancheck._adapters.wrappers import unwrap
 from nancheck._capture.savepoint import size_of
-from nancheck._hooks import calls, patches
 from nancheck._incident import Incident
+from nancheck._inventory import choose_blocks, name_filter
 from nancheck._monitor import Monitor, uninstall
 from nancheck._recovery.policy import Action, Policy, Strikes
 from nancheck._recovery.snapshots import Snapshots, default_limit, worth_keeping
 from nancheck._report.folders import Archive
 from nancheck._report.step_saving import DEFAULT_LIMIT, StepSaver
-from nancheck._responder import Responder
-from nancheck._step.watch import Settings, Watch, active_watches
-from nancheck._watch.groups import own_rank
-from nancheck._watch.selection import name_filter
+from nancheck._step.ranks import own_rank
+from nancheck._step.watch import Settings, active_watches
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
 Choice = Literal["raise", "warn", "skip", "rollback"]
-
-
-@_faults.contained("looking for compiled code")
-def _forget_graphs_without_probes(model: nn.Module) -> None:
-    blocks = {type(block) for block in inventory.choose_blocks(model)}
-    _torch.forget_code_compiled_for({type(model), *blocks})
 
 
 def install(
@@ -102,29 +94,28 @@ def install(
         ),
         process_group=_arguments.process_group(process_group),
     )
-    model = inventory.unwrap(model)
-    responder = Responder(
-        policy,
-        Strikes(_arguments.integer("max_skips", max_skips, 0)),
-        _snapshots(
-            model, policy, every if snapshot_every is None else snapshot_every, snapshot_bytes
-        ),
-        _archive(model, _arguments.directory(directory), save_tensors),
-    )
+    model, strikes = unwrap(model), Strikes(_arguments.integer("max_skips", max_skips, 0))
+    snapshot_every = every if snapshot_every is None else snapshot_every
+    snapshots = _snapshots(model, policy, snapshot_every, snapshot_bytes)
+    archive = _archive(model, _arguments.directory(directory), save_tensors)
 
     for watch in active_watches():
         if watch.model is model:
             uninstall(watch)
-    monitor = Monitor(model, settings, responder)
-    undo = monitor._watch.undo
-    undo.callback(responder.snapshots.release)
-    _forget_graphs_without_probes(model)
+    monitor, patches = Monitor(model, settings, policy, strikes, snapshots, archive), ExitStack()
+    _torch.forget_code_compiled_for(set(map(type, [model, *choose_blocks(model)])))
     if outside:
-        patches.acquire()
-        # Runs once: at `close`, or when the model is dropped without one.
-        undo.callback(weakref.finalize(model, patches.release))
+        _patches.patch_process(patches, settings.optimizers)
     else:
-        patches.patch_instances(undo, model, settings.optimizers, scaler)
+        _patches.patch_instances(patches, model, settings.optimizers, scaler)
+    # Runs once: at `close`, or when the model is dropped without one.
+    monitor._watch.undo.callback(weakref.finalize(model, patches.close))
+    named = (*monitor._watch.named_modules(), *model.named_parameters())
+    if not any(settings.measures(name) for name, _ in named):
+        _faults.logger.warning(
+            "nancheck.install: `include` and `exclude` leave no module to measure. They take "
+            'shell patterns such as "decoder.*", on the names in `named_modules()`'
+        )
     return monitor
 
 
@@ -150,15 +141,3 @@ def _archive(model: nn.Module, directory: Path | None, save_tensors: bool | int)
     if directory is None:
         raise ValueError("nancheck.install: `save_tensors` needs a `directory`; got None")
     return Archive(directory, StepSaver(model, limit))
-
-
-@contextmanager
-def watching_aside(model: nn.Module) -> Iterator[Watch]:
-    """A watch that judges nothing, beside any that the model has, to give a replay its probes."""
-    settings = Settings(1, 0, 2**62, True, (), name_filter(None, None), process_group=False)
-    responder = Responder(Action.WARN, Strikes(0), Snapshots(1, 0), None)
-    watch = Watch(model, settings, responder, calls.run_outermost)
-    try:
-        yield watch
-    finally:
-        uninstall(watch)

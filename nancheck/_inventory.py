@@ -1,15 +1,16 @@
 """Questions about a model's structure, and about the optimizers in this process."""
 
 import gc
-from collections.abc import Iterator
-from itertools import chain
+from collections.abc import Callable, Iterable, Iterator
+from fnmatch import fnmatchcase
+from itertools import accumulate, chain
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from nancheck import _torch
-from nancheck._capture.functions import subclasses
 
 MAX_BLOCKS = 16
 # Recording a block takes about as long as training this many parameters on a few samples, so a
@@ -19,23 +20,9 @@ _MIN_BLOCKS = 4
 _CONTAINERS = (nn.ModuleList, nn.Sequential)
 
 
-def unwrap(model: nn.Module) -> nn.Module:
-    """The model inside any torch.compile, DDP, DataParallel and Fabric wrappers."""
-    if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
-        return unwrap(model.module)
-    if type(model).__name__ == "_FabricModule":
-        return unwrap(model.module)  # type: ignore[arg-type]
-    inner = _torch.unwrap_compiled(model)
-    return model if inner is None else unwrap(inner)
-
-
-def unwrap_optimizer(optimizer: Optimizer) -> Optimizer:
-    """Accelerate's and Lightning's wrappers pass for optimizers, but hooks fire inside them."""
-    inner = vars(optimizer).get("optimizer") or vars(optimizer).get("_optimizer")
-    wraps = isinstance(inner, Optimizer) and type(optimizer).__name__.startswith(
-        ("Accelerated", "Lightning", "Fabric")
-    )
-    return unwrap_optimizer(inner) if wraps else optimizer  # type: ignore[arg-type]
+def accelerators(devices: Iterable[torch.device]) -> list[torch.device]:
+    """The distinct ones that have a random state of their own."""
+    return [device for device in set(devices) if device.type not in ("cpu", "meta")]
 
 
 def clean_name(name: str) -> str:
@@ -50,6 +37,20 @@ def named_state(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
 
 def names_by_id(model: nn.Module) -> dict[int, str]:
     return {id(tensor): name for name, tensor in named_state(model)}
+
+
+def name_filter(
+    include: tuple[str, ...] | None, exclude: tuple[str, ...] | None
+) -> Callable[[str], bool]:
+    """A pattern that matches a module also matches everything inside it."""
+
+    def matches(name: str, patterns: tuple[str, ...]) -> bool:
+        lineage = accumulate(name.split("."), "{}.{}".format)
+        return any(fnmatchcase(part, pattern) for part in lineage for pattern in patterns)
+
+    return lambda name: (
+        (include is None or matches(name, include)) and not matches(name, exclude or ())
+    )
 
 
 def _all_blocks(module: nn.Module, seen: set[nn.Module]) -> Iterator[nn.Module]:
@@ -73,12 +74,18 @@ def choose_blocks(model: nn.Module) -> set[nn.Module]:
     return {blocks[(index + 1) * len(blocks) // count - 1] for index in range(count)}
 
 
-def private_generators(modules: list[nn.Module]) -> list[torch.Generator]:
-    values = (value for module in modules for value in vars(module).values())
-    return [value for value in values if type(value) is torch.Generator]
+def subclasses(base: type[Any]) -> Iterator[type[Any]]:
+    yield base
+    for subclass in base.__subclasses__():
+        yield from subclasses(subclass)
+
+
+def instances(base: type[Any], attribute: str) -> list[Any]:
+    """Those that are far enough built to have the attribute. Instances refer to their class, so
+    the garbage collector can list them in a few ms."""
+    found = (o for o in gc.get_referrers(*subclasses(base)) if issubclass(type(o), base))
+    return [instance for instance in found if attribute in vars(instance)]
 
 
 def existing_optimizers() -> list[Optimizer]:
-    """Instances refer to their class, so the garbage collector can list them in a few ms."""
-    found = (o for o in gc.get_referrers(*subclasses(Optimizer)) if issubclass(type(o), Optimizer))
-    return [optimizer for optimizer in found if "param_groups" in vars(optimizer)]
+    return instances(Optimizer, "param_groups")

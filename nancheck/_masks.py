@@ -29,11 +29,13 @@ _APART = 50  # a fill is at least this many times the size of the data under it
 _ONLY_A_FILL = 1e30  # no activation of a working float32 model comes near this
 
 # Shares of a type's limit.
-HUGE = 1 / 8  # the smallest fill in float16 is larger, and so is data that is about to overflow
+HUGE = 1 / 8  # the smallest fill in float16 is larger
+NEAR_OVERFLOW = 1 / 16  # beside data this large, an inf is no fill
 ABOVE_SCORES = 1 / 256  # scores under a mask are far smaller than this
 
 # An inf that these take as a number spoils every element, so it is no fill.
 ARITHMETIC = ("add", "sub", "rsub", "mul", "div")
+KEEPING = ("to_copy", "copy", *ARITHMETIC)  # after these, a fill is still one
 _FILLING = (
     *("fill", "full", "full_like", "new_full", "scalar_tensor"),
     *("constant_pad_nd", "index_fill", "masked_fill", "scatter", "threshold"),
@@ -117,7 +119,11 @@ def _brings_fill(stats: Stats, dtype: torch.dtype, end: float) -> bool:
     depth = -stats.min
     if _is_bare(stats) or depth >= _NEARLY * torch.finfo(dtype).max:
         return True
-    return depth >= end and (abs(stats.max) < depth / _APART or bool(_is_customary(depth)))
+    if depth < end:
+        return False
+    is_round = math.isclose(depth, float(f"{depth:.0e}"), rel_tol=1e-4)  # as people write them
+    is_apart = abs(stats.max) < depth / _APART
+    return (is_round and is_apart) or depth >= _ONLY_A_FILL or bool(_is_customary(depth))
 
 
 def _is_customary(depth: _Floats | float) -> npt.NDArray[np.bool_]:

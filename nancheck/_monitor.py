@@ -1,23 +1,34 @@
 """nancheck.Monitor: the user's handle on a watch."""
 
 import os
-from itertools import chain
+import weakref
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from torch import nn
 
-from nancheck import _faults
+from nancheck import _torch
+from nancheck._adapters.ddp import Ddp
+from nancheck._adapters.fsdp import Fsdp
+from nancheck._adapters.wrappers import Lightning
 from nancheck._diagnosis.second_look import gradients_at, overflows_in
+from nancheck._faults import contained
 from nancheck._files import write_json
-from nancheck._hooks import calls
+from nancheck._hooks.calls import run_outermost
+from nancheck._hooks.function_mode import hide_mode, show_mode
+from nancheck._hooks.probes import place_probes
+from nancheck._hooks.threads import machine, thread
 from nancheck._incident import Incident
 from nancheck._measures.measures import Measures
 from nancheck._measures.summary import Summary
+from nancheck._recovery.policy import Action, Policy, Strikes
+from nancheck._recovery.responder import Responder
+from nancheck._recovery.snapshots import Snapshots
 from nancheck._refusals import expect
-from nancheck._responder import Responder
+from nancheck._report.folders import Archive
+from nancheck._step.verdict import StepReading
 from nancheck._step.watch import Settings, Watch
-from nancheck._watch import waiting
 
 
 class Monitor:
@@ -28,35 +39,38 @@ class Monitor:
     warnings: list[str]
     """Signs of trouble that are no incident, and failures of nancheck itself. Oldest first."""
 
-    def __init__(self, model: nn.Module, settings: Settings, responder: Responder) -> None:
-        self.incidents = responder.incidents
-        self.warnings = responder.warnings
-        self._responder = responder
-        self._watch = Watch(model, settings, responder, calls.run_outermost)
+    def __init__(
+        self,
+        model: nn.Module,
+        settings: Settings,
+        policy: Policy,
+        strikes: Strikes,
+        snapshots: Snapshots,
+        archive: Archive | None,
+    ) -> None:
+        self.incidents, self.warnings = [], list(_torch.lost.values())
         self._measures = Measures(
             settings, self.incidents, self.warnings, overflows_in, gradients_at
         )
-        self._watch.observers.append(self._measures.observe)
-        self._watch.on_dropped.append(self._measures.note_skip)
-        responder.history = self._measures.history
-        names = (name for name, _ in chain(self._watch.named_modules(), model.named_parameters()))
-        if not any(map(settings.measures, names)):
-            _faults.logger.warning(
-                "nancheck.install: `include` and `exclude` leave no module to measure. They take "
-                'shell patterns such as "decoder.*", on the names in `named_modules()`'
-            )
+        responder = Responder(
+            policy, strikes, snapshots, archive, self._measures, self.incidents, self.warnings
+        )
+        adapters, place = (Fsdp(), Ddp(), Lightning()), partial(place_probes, run_outermost)
+        self._watch = Watch(model, settings, adapters, place, responder)
+        self._watch.undo.callback(responder.close)
+        self._watch.undo.callback(weakref.finalize(model, _let_go, weakref.ref(self._watch)).detach)
 
     def metrics(self) -> dict[str, float]:
         """The latest gradient norms, loss scale and ranges, flat, for any logger.
 
         It reads no tensor. A key is there only once its value has been measured.
         """
-        waiting.observe_waiting_calls()
+        _measure_unread_calls()
         return self._measures.metrics()
 
     def summary(self) -> Summary:
         """Prints as a table of each module's latest range, tightest headroom first."""
-        waiting.observe_waiting_calls()
+        _measure_unread_calls()
         return self._measures.summary()
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -68,17 +82,18 @@ class Monitor:
                 f"Monitor.save: `path` must name a file; got the folder {os.fspath(path)!r}"
             )
         target.parent.mkdir(parents=True, exist_ok=True)
-        waiting.observe_waiting_calls()
+        _measure_unread_calls()
         write_json(target, self._measures.history())
 
     def close(self) -> None:
         """Check one last time, then undo everything. This may raise NonFiniteError."""
-        if not self._watch.closed:
-            try:
-                calls.last_check(self._watch)
+        try:
+            if not self._watch.closed:
+                hide_mode()
+                _check_last(self._watch)
                 self._measures.finish(self._watch)
-            finally:
-                uninstall(self._watch)
+        finally:
+            uninstall(self._watch)
 
     def __enter__(self) -> "Monitor":
         return self
@@ -98,12 +113,31 @@ class Monitor:
         return type(None), ()
 
 
+_check_last = contained("checking one last time")(machine.check_last)
+
+
+@contained("measuring a call")
+def _measure_unread_calls() -> None:
+    """Their verdicts, which may raise, still come later."""
+    for reading in list(machine.unread):
+        if isinstance(reading, StepReading) and not _torch.is_tracing():
+            reading.observe()
+
+
+def _let_go(reference: "weakref.ref[Watch]") -> None:
+    """A scan that is still on its device would keep a dropped model's weights there."""
+    if (watch := reference()) is not None:
+        machine.close(watch)
+
+
 def close_without_raising(monitor: Monitor) -> None:
-    monitor._responder.only_warn()
+    monitor._watch.listener.policy = Action.WARN
     monitor.close()
 
 
 def uninstall(watch: Watch) -> None:
-    calls.leave(watch)
-    watch.close()
-    _faults.listeners.discard(watch.listener)
+    hide_mode()
+    machine.close(watch)
+    watch.release()
+    if thread.runner is None:
+        show_mode()

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from nancheck import _inventory as inventory
 from nancheck import _torch
+from nancheck._adapters.wrappers import unwrap
 from nancheck._diagnosis import search
 from nancheck._diagnosis.diagnose import diagnose
 from nancheck._diagnosis.explain import from_origin
@@ -19,8 +20,11 @@ from nancheck._diagnosis.finding import Finding
 from nancheck._diagnosis.replay import HarmNotRepeated, Unavailable
 from nancheck._files import UnreadableFileError
 from nancheck._hooks.function_mode import ModeHidden
+from nancheck._hooks.threads import machine
 from nancheck._incident import Incident
-from nancheck._install import watching_aside
+from nancheck._monitor import Monitor, uninstall
+from nancheck._recovery.policy import Action, Strikes
+from nancheck._recovery.snapshots import Snapshots
 from nancheck._refusals import expect
 from nancheck._report.folders import read_incident
 from nancheck._report.step_loading import Decoder, UnfitModelError, read_tensors
@@ -28,7 +32,7 @@ from nancheck._report.step_saving import STEP
 from nancheck._report.text import build_incident
 from nancheck._step.damage import find_damage
 from nancheck._step.harm import Harm, Sign
-from nancheck._step.watch import Watch
+from nancheck._step.watch import Settings, Watch
 from nancheck._wording import as_text, listing
 
 _MALFORMED = (AttributeError, IndexError, KeyError, RecursionError, TypeError, ValueError)
@@ -43,7 +47,7 @@ def replay(incident_directory: str | os.PathLike[str], model: nn.Module) -> Inci
     """
     expect("nancheck.replay", "incident_directory", "a path", incident_directory, str | os.PathLike)
     expect("nancheck.replay", "model", "a torch.nn.Module", model, nn.Module)
-    folder, model = Path(incident_directory).expanduser(), inventory.unwrap(model)
+    folder, model = Path(incident_directory).expanduser(), unwrap(model)
     original, absence = read_incident(folder)
     if absence is not None or not (folder / "step").is_dir():
         reason = absence or "they were removed, or the run could not finish writing them"
@@ -54,7 +58,11 @@ def replay(incident_directory: str | os.PathLike[str], model: nn.Module) -> Inci
     with ModeHidden(), ExitStack() as undo:
         try:
             _lend_state(model, document, tensors, undo)
-            watch = undo.enter_context(watching_aside(model))
+            # It judges nothing, beside any that the model has, and gives the replay its probes.
+            watch = Monitor(
+                model, Settings(), Action.WARN, Strikes(0), Snapshots(1, 0), None
+            )._watch
+            undo.callback(uninstall, watch)
             harm, left_out = _read_harm(document, tensors, watch, original.step)
         except UnfitModelError as error:
             message = f"this is not the model that {folder} was saved from: {error}"
@@ -63,7 +71,7 @@ def replay(incident_directory: str | os.PathLike[str], model: nn.Module) -> Inci
             cause = f"it is damaged, or does not go with tensors.pt ({error!r:.200})"
             raise UnreadableFileError(path, cause) from None
         if harm.recording is not None:
-            undo.callback(harm.recording.close)
+            undo.callback(machine.release, harm.recording)
         try:
             finding = _finding_for(harm)
         except Unavailable as reason:
@@ -71,7 +79,7 @@ def replay(incident_directory: str | os.PathLike[str], model: nn.Module) -> Inci
             raise _failure(f"the step cannot be replayed: {reason}{without}") from None
         if finding is None:
             return None
-        return replace(build_incident(harm, finding, watch, False), rank=original.rank)
+        return replace(build_incident(harm, finding, watch), rank=original.rank)
 
 
 def _failure(message: str) -> ValueError:
@@ -132,7 +140,7 @@ def _read_harm(
 
 def _finding_for(harm: Harm) -> Finding | None:
     if harm.sign is Sign.STATE:
-        return diagnose(harm) if harm.damage else None
+        return diagnose(harm, ()) if harm.damage else None
     harm.is_saved = True
     origin = None
     try:

@@ -1,39 +1,101 @@
-"""Every private torch name that nancheck relies on, so that an upgrade breaks one file."""
+"""Every private torch name that nancheck relies on.
 
+One that a new torch has moved costs one feature and one warning. A stand-in takes its place.
+"""
+
+import logging
+import pkgutil
 import sys
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any, TypeVar
+from functools import wraps
+from operator import attrgetter, methodcaller
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch._library.effects import EffectType
-from torch.amp.grad_scaler import OptState
-from torch.autograd.graph import Node
 from torch.overrides import TorchFunctionMode
-from torch.utils._device import DeviceContext
-from torch.utils._python_dispatch import TorchDispatchMode
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Operator = Any  # a torch._ops.OpOverload
 
-LIBRARY_PATH = torch._C.__file__
+REPLAY = "replay a step to name the operation"
+OUTSIDE = "follow the code outside the model"
+_BACKWARD = "tell backward from forward"
+_MODULES = "record modules"
+_COMPILED = "watch compiled code"
+_TRANSFORMS = "stand aside while a program is traced or transformed"
+_OTHER_DEVICES = "measure and scale tensors without its kernels"
+
+lost: dict[str, str] = {}  # the warning for each feature
+
+
+def _lose(feature: str, error: Exception) -> None:
+    if feature not in lost:
+        lost[feature] = (
+            f"nancheck cannot {feature} with torch {torch.__version__}, which has moved a private "
+            f"name ({error}). Upgrade nancheck, or report this."
+        )
+        logging.getLogger("nancheck").warning("%s", lost[feature])
+
+
+def _private(path: str, feature: str, stand_in: Any = None) -> Any:
+    try:
+        return pkgutil.resolve_name(f"torch.{path}")
+    except (AttributeError, ImportError) as error:
+        _lose(feature, error)
+        return stand_in
+
+
+def _needed_to(feature: str, stand_in: Any = None) -> Callable[[Function], Function]:
+    """For a function that meets private names only when it runs."""
+
+    def decorate(function: Any) -> Any:
+        @wraps(function)
+        def guarded(*args: Any, **kwargs: Any) -> Any:
+            try:
+                return function(*args, **kwargs)
+            except (AttributeError, ImportError) as error:
+                _lose(feature, error)
+                return stand_in
+
+        return guarded
+
+    return decorate
+
+
+def _never(*args: Any) -> None:
+    return None
+
+
+def _code_of(path: str, feature: str) -> Any:
+    return _private(f"{path}.__code__", feature)
+
 
 # Tensors
 
-without_torch_function = torch._C.DisableTorchFunction
-negated_view = torch._neg_view
-foreach_mul = torch._foreach_mul
-foreach_mul_ = torch._foreach_mul_
-foreach_norm = torch._foreach_norm
-in_func_transform = torch._C._are_functorch_transforms_active
-is_func_wrapper = torch._C._functorch.is_functorch_wrapped_tensor
-is_functional = torch._is_functional_tensor
+LIBRARY_PATH = torch._C.__file__
+without_torch_function = _private("_C.DisableTorchFunction", OUTSIDE, nullcontext)
+negated_view = _private("_neg_view", _OTHER_DEVICES)
+foreach_mul = _private("_foreach_mul", "copy buffers together", lambda ts, n: [t * n for t in ts])
+foreach_mul_ = _private("_foreach_mul_", _OTHER_DEVICES)
+foreach_norm = _private("_foreach_norm", _OTHER_DEVICES)
+in_func_transform = _private("_C._are_functorch_transforms_active", _TRANSFORMS, _never)
+is_func_wrapper = _private("_C._functorch.is_functorch_wrapped_tensor", _TRANSFORMS, _never)
+is_functional = _private("_is_functional_tensor", _TRANSFORMS, _never)
+is_lazy_zero = _private("Tensor._is_zerotensor", _TRANSFORMS, _never)
+_FakeTensor = _private("_subclasses.FakeTensor", _TRANSFORMS, ())
+local_shard: Callable[[Any], Tensor] = attrgetter("_local_tensor")
+stored_values: Callable[[Tensor], Tensor] = methodcaller("_values")  # COO, duplicates not summed
+view_base: Callable[[Tensor], Tensor | None] = attrgetter("_base")
+_set_versions = _private("_C._autograd._unsafe_set_version_counter", REPLAY)
+_without_dispatch = _private("_C._DisableTorchDispatch", _TRANSFORMS, nullcontext)
+_without_transforms = _private("_C._DisableFuncTorch", _TRANSFORMS, nullcontext)
 
 
 def is_fake(tensor: Tensor) -> bool:
-    return isinstance(tensor, torch._subclasses.FakeTensor)
+    return isinstance(tensor, _FakeTensor)
 
 
 def is_dtensor(tensor: object) -> bool:
@@ -43,27 +105,9 @@ def is_dtensor(tensor: object) -> bool:
 
 def any_dtensor(tensors: Iterable[object]) -> bool:
     module = sys.modules.get("torch.distributed.tensor")
-    if module is None:
-        return False
-    return any(issubclass(kind, module.DTensor) for kind in set(map(type, tensors)))
-
-
-def local_shard(tensor: Any) -> Tensor:
-    shard: Tensor = tensor._local_tensor
-    return shard
-
-
-def is_lazy_zero(tensor: Tensor) -> bool:
-    return tensor._is_zerotensor()
-
-
-def stored_values(sparse: Tensor) -> Tensor:
-    """The values of a COO tensor, duplicates not summed."""
-    return sparse._values()
-
-
-def view_base(tensor: Tensor) -> Tensor | None:
-    return tensor._base
+    return module is not None and any(
+        issubclass(k, module.DTensor) for k in set(map(type, tensors))
+    )
 
 
 def version(tensor: Tensor) -> int | None:
@@ -72,19 +116,39 @@ def version(tensor: Tensor) -> int | None:
 
 
 def set_version(tensor: Tensor, value: int) -> None:
-    torch._C._autograd._unsafe_set_version_counter((tensor,), (value,))
+    _set_versions((tensor,), (value,))
+
+
+@contextmanager
+def unobserved() -> Iterator[None]:
+    """No mode or transform sees, or wraps, what is done here with plain tensors."""
+    with without_torch_function(), _without_dispatch(), _without_transforms():
+        yield
+
+
+def cuda_stream_handle(index: int) -> int:
+    """The current stream's cudaStream_t, without the Stream object that costs microseconds."""
+    if hasattr(torch._C, "_cuda_getCurrentRawStream"):
+        return torch._C._cuda_getCurrentRawStream(index)
+    return int(torch.cuda.current_stream(index).cuda_stream)
 
 
 # Autograd
 
-current_node: Callable[[], Node | None] = torch._C._current_autograd_node
-next_node_number: Callable[[], int] = torch.autograd._get_sequence_nr  # type: ignore[attr-defined]
-ENGINE_CODE = torch.autograd.graph._engine_run_backward.__code__
-FUNCTIONAL_CALL_CODE = torch.nn.utils.stateless._functional_call.__code__
-CLIP_HELPERS = ("_get_total_norm", "_clip_grads_with_norm_")
-
-
-backward_number: Callable[[], int] = torch._C._current_graph_task_id  # -1 outside one
+current_node = _private("_C._current_autograd_node", REPLAY, _never)
+next_node_number: Callable[[], int] = _private("autograd._get_sequence_nr", REPLAY, int)
+node_number: Callable[[Any], int] = methodcaller("_sequence_nr")
+function_of: Callable[[Any], Any] = attrgetter("_forward_cls")  # of a Function's context
+backward_number: Callable[[], int] = _private("_C._current_graph_task_id", _BACKWARD, lambda: -1)
+_has_forward_mode = _private("_C._is_fwd_grad_enabled", "name custom Functions", lambda: True)
+_saved_tensor_hooks = _private("_C._autograd._top_saved_tensors_default_hooks", REPLAY, _never)
+ENGINE_CODE = _code_of("autograd.graph._engine_run_backward", REPLAY)
+ROOT_GRADIENT_CODE = _code_of("autograd._make_grads", "find the loss in detect_anomaly")
+FUNCTIONAL_CALL_CODE = _code_of("nn.utils.stateless._functional_call", "notice functional_call")
+TOTAL_NORM = "_get_total_norm"  # in torch.nn.utils.clip_grad
+_private(f"nn.utils.clip_grad.{TOTAL_NORM}", "measure gradients before torch clips them")
+# Their Functions talk to other processes in backward, or can run only once.
+UNREPEATABLE_MODULES = ("torch.nn.parallel", "torch.distributed", "torch._functorch")
 
 
 def in_backward() -> bool:
@@ -93,19 +157,7 @@ def in_backward() -> bool:
 
 def in_function_forward() -> bool:
     """Only Function.apply and inference mode switch forward-mode differentiation off."""
-    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
-
-
-# Their Functions talk to other processes in backward, or can run only once.
-UNREPEATABLE_MODULES = ("torch.nn.parallel", "torch.distributed", "torch._functorch")
-
-
-def function_of(context: Any) -> Any:
-    return context._forward_cls
-
-
-def node_number(node: Any) -> int:
-    return int(node._sequence_nr())
+    return not _has_forward_mode() and not torch.is_inference_mode_enabled()
 
 
 def accumulation_hooks(tensor: Tensor) -> dict[Any, Any]:
@@ -113,42 +165,29 @@ def accumulation_hooks(tensor: Tensor) -> dict[Any, Any]:
 
 
 def without_saved_tensor_hooks() -> AbstractContextManager[Any]:
-    if torch._C._autograd._top_saved_tensors_default_hooks(True) is None:
+    if _saved_tensor_hooks(True) is None:
         return nullcontext()
     return torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor)
 
 
-# Function modes
+# Operators and dispatch modes
+
+below_autograd = _private("_C._AutoDispatchBelowAutograd", "run its operators under autograd")
+# Inside a dispatch mode, autocast is off. This shows the state in which the operator was called.
+as_at_the_call = _private("_C._RestorePythonTLSSnapshot", REPLAY, nullcontext)
+_HigherOrderOperator = _private("_ops.HigherOrderOperator", REPLAY, ())
+if TYPE_CHECKING:
+    from torch.utils._python_dispatch import TorchDispatchMode
+else:
+    TorchDispatchMode = _private("utils._python_dispatch.TorchDispatchMode", REPLAY, object)
 
 
-def _pop_modes() -> list[Any]:
-    """Empty the stack; the result lists it bottom first."""
-    count = torch._C._len_torch_function_stack()
-    return [torch._C._pop_torch_function_stack() for _ in range(count)][::-1]
+class DispatchMode(TorchDispatchMode):
+    """For use under `running_eagerly`, which spares importing the compiler to keep it out."""
 
-
-def insert_mode(mode: TorchFunctionMode) -> None:
-    """Put a mode under all others, since they leave by popping the top of the stack."""
-    modes = [other for other in _pop_modes() if other is not mode]
-    # Unlike `with torch.device`, set_default_device leaves from the bottom, and must stay there.
-    default = (
-        bool(modes) and isinstance(modes[0], DeviceContext) and hasattr(modes[0], "old_device")
-    )
-    modes.insert(int(default), mode)
-    for other in modes:
-        torch._C._push_on_torch_function_stack(other)
-
-
-def remove_mode(mode: TorchFunctionMode) -> bool:
-    """Take a mode off this thread's stack, and say whether it was there."""
-    modes = _pop_modes()
-    for other in modes:
-        if other is not mode:
-            torch._C._push_on_torch_function_stack(other)
-    return mode in modes
-
-
-# Operators
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
 
 
 def operator_name(operator: Operator) -> str:
@@ -164,21 +203,48 @@ def arguments_of(
         yield argument.name, value, argument.is_write
 
 
-class DispatchMode(TorchDispatchMode):
-    """For use under `running_eagerly`, which spares importing the compiler to keep it out."""
+def scalar_arguments(
+    operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Iterator[Any]:
+    """Those that the schema takes as a Scalar or a Tensor; a number may stand for either."""
+    pairs = zip(operator._schema.arguments, arguments_of(operator, args, kwargs), strict=True)
+    kinds = ("number", "Optional[number]", "Tensor")
+    return (value for argument, (_, value, _) in pairs if str(argument.type) in kinds)
 
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False
+
+def is_higher_order(operator: Operator) -> bool:
+    return isinstance(operator, _HigherOrderOperator)
 
 
+def begins_optimizer_step(operator: Operator, args: tuple[Any, ...]) -> bool:
+    """Every optimizer's step opens a range for the profiler, before any hook runs."""
+    opens = getattr(operator, "namespace", None) == "profiler" and isinstance(args[0], str)
+    return opens and args[0].startswith("Optimizer.step#")
+
+
+@_needed_to("look inside operators in inference mode")
+def composite_kernel(operator: Operator) -> Callable[..., Any] | None:
+    """Inference mode hands over whole operators, such as `linear`, that autograd takes apart."""
+    keys, has = torch._C.DispatchKey, torch._C._dispatch_has_kernel_for_dispatch_key
+    if operator.namespace != "aten" or not torch._C._dispatch_has_kernel(operator.name()):
+        return None
+    if not has(operator.name(), keys.CompositeImplicitAutograd) or has(operator.name(), keys.CPU):
+        return None
+    return lambda *args, **kwargs: operator._op_dk(keys.CompositeImplicitAutograd, *args, **kwargs)
+
+
+@_needed_to(_COMPILED)
 def keep_in_order(library: torch.library.Library, name: str) -> None:
     """The compiler then neither drops nor reorders an operator that returns nothing."""
+    from torch._library.effects import EffectType
+
     library._register_effectful_op(name, EffectType.ORDERED)
 
 
-def below_autograd() -> AbstractContextManager[None]:
-    return torch._C._AutoDispatchBelowAutograd()
+def flatten_tree(tree: Any) -> tuple[list[Any], Callable[[list[Any]], Any]]:
+    """The leaves, and a function that builds the tree again. Dynamo can trace both."""
+    leaves, shape = torch.utils._pytree.tree_flatten(tree)
+    return leaves, lambda new: torch.utils._pytree.tree_unflatten(new, shape)
 
 
 # Modules
@@ -186,7 +252,13 @@ def below_autograd() -> AbstractContextManager[None]:
 # Module.__call__ runs this attribute, if set, in place of the module's hooks and forward.
 # Module.__getstate__ leaves it out, so copies and pickles do not inherit it.
 CALL_OVERRIDE = "_compiled_call_impl"
+_private(f"nn.Module.{CALL_OVERRIDE}", _MODULES)
+MODULE_CALL_CODE = _code_of("nn.Module._wrapped_call_impl", "find models under `nancheck run`")
 WRAPPER_NAMES = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
+IGNORED_BY_SCRIPTING = _private("jit._recursive.ignored_attributes", "let models be scripted", [])
+STORAGE_TAGGERS = _private("serialization._package_registry", "notice torch.save", [])
+# Those before forward, and those after it.
+forward_hooks: Callable[[nn.Module], Any] = attrgetter("_forward_pre_hooks", "_forward_hooks")
 
 
 def plain_call(module: nn.Module) -> Callable[..., Any]:
@@ -206,21 +278,40 @@ def own_parameters(module: nn.Module) -> dict[str, Any]:
     return module._parameters
 
 
-def attributes_that_scripting_ignores() -> list[str]:
-    return torch.jit._recursive.ignored_attributes
+def is_initialized(module: nn.Module) -> bool:
+    """False until Module.__init__ has run, or unpickling has filled the module."""
+    return "_modules" in vars(module)
 
 
 def unwrap_compiled(module: nn.Module) -> nn.Module | None:
-    children = module._modules  # a scripted module's have no `get`
+    children = vars(module).get("_modules", ())  # a scripted module's have no `get`
     return children["_orig_mod"] if "_orig_mod" in children else None  # noqa: SIM401
 
 
 # Tracing and compilation
 
-
 _NO_HOOK = -1
+_jit_trace = _private("_C._get_tracing_state", _TRANSFORMS, _never)
+_is_fx_tracing = _private("fx._symbolic_trace.is_fx_symbolic_tracing", _TRANSFORMS, _never)
+_FAKE = _private("_C._TorchDispatchModeKey.FAKE", _TRANSFORMS)
+_PROXY = _private("_C._TorchDispatchModeKey.PROXY", _TRANSFORMS)
+_dispatch_mode = _private("_C._get_dispatch_mode", _TRANSFORMS)
+_frame_callback = _private("_C._dynamo.eval_frame.get_eval_frame_callback", _COMPILED, _never)
 
 
+def is_tracing() -> bool:
+    """Whether tensors stand for a program being captured, rather than hold a run's values."""
+    return bool(
+        torch.compiler.is_compiling()
+        or in_func_transform()
+        or _jit_trace() is not None
+        or _is_fx_tracing()
+        or (_TRANSFORMS not in lost and (_dispatch_mode(_FAKE) or _dispatch_mode(_PROXY)))
+        or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
+    )
+
+
+@_needed_to(_COMPILED)
 def make_dynamo_call(module: nn.Module, wanted: bool) -> None:
     """Dynamo goes straight to `forward` unless it sees a hook. This flag, for a hook that does not
     exist, makes it go through `__call__`; nothing else reads it, so copies may keep it."""
@@ -230,12 +321,7 @@ def make_dynamo_call(module: nn.Module, wanted: bool) -> None:
         module._forward_hooks_with_kwargs.pop(_NO_HOOK, None)
 
 
-def compiled_wrapper_class() -> Any:
-    """None until something has imported the compiler, which takes a second."""
-    frames = sys.modules.get("torch._dynamo.eval_frame")
-    return getattr(frames, "OptimizedModule", None)
-
-
+@_needed_to("reach code that was compiled earlier")
 def forget_code_compiled_for(types: set[type]) -> None:
     """A graph that was traced before a probe existed would never run it.
 
@@ -251,6 +337,18 @@ def forget_code_compiled_for(types: set[type]) -> None:
                 dynamo.eval_frame.reset_code(code)
 
 
+def _called_while_tracing(function: Function) -> Function:
+    """Dynamo calls it, and does not trace it. This is what assume_constant_result sets."""
+    guarded = _needed_to(_COMPILED, False)(function)
+    vars(guarded)["_dynamo_marked_constant"] = True
+    return guarded
+
+
+def _graph_being_traced() -> Any:
+    return torch._dynamo.symbolic_convert.InstructionTranslator.current_tx().output
+
+
+@_called_while_tracing
 def graph_takes_effects() -> bool:
     """Whether an operator that only has an effect may be added where Dynamo is tracing now.
 
@@ -259,8 +357,7 @@ def graph_takes_effects() -> bool:
     """
     if torch.compiler.is_exporting() or in_func_transform():
         return False
-    translators = torch._dynamo.symbolic_convert
-    tracer: Any = translators.InstructionTranslator.current_tx().output.current_tracer
+    tracer = _graph_being_traced().current_tracer
     while tracer.parent is not None:
         if "checkpoint" not in str(tracer.source_target):
             return False
@@ -268,8 +365,18 @@ def graph_takes_effects() -> bool:
     return True
 
 
-# Dynamo then calls it, and does not trace it. This is what assume_constant_result sets.
-graph_takes_effects._dynamo_marked_constant = True  # type: ignore[attr-defined]
+@_called_while_tracing
+def compile_backward_without_autocast() -> bool:
+    """For the graph that Dynamo is tracing now. Its backward would otherwise be compiled under the
+    forward's autocast, which casts down what a float32 region saved; eager code does not do that.
+    """
+    output = _graph_being_traced()
+    config: Any = torch._functorch.config
+    unchosen: bool = config.backward_pass_autocast == "same_as_forward"
+    if unchosen and "call_user_compiler" not in vars(output):
+        without = config.patch(backward_pass_autocast="off")
+        output.call_user_compiler = without(output.call_user_compiler)
+    return unchosen
 
 
 def leave_graph() -> None:
@@ -277,56 +384,67 @@ def leave_graph() -> None:
     torch._dynamo.graph_break()
 
 
-def is_tracing() -> bool:
-    """Whether tensors stand for a program being captured, rather than hold a run's values."""
-    return (
-        torch.compiler.is_compiling()
-        or in_func_transform()
-        or torch._C._get_tracing_state() is not None
-        or torch.fx._symbolic_trace.is_fx_symbolic_tracing()
-        or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
-        or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
-        or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
-    )
-
-
-def _skip_frames(function: Function, callees: bool) -> Function:
+@_needed_to(_COMPILED)
+def _skip_frames(function: Callable[..., Any], callees: bool) -> None:
     frames: Any = torch._C._dynamo.eval_frame
     action = frames._FrameAction
     strategy = frames._FrameExecStrategy(action.SKIP, action.SKIP if callees else action.DEFAULT)
     frames.set_code_exec_strategy(function.__code__, strategy)
-    return function
 
 
 def never_compiled(function: Function) -> Function:
     """Like torch.compiler.disable, with no cost per call and no import of the compiler."""
-    return _skip_frames(function, callees=True)
+    _skip_frames(function, callees=True)
+    return function
 
 
 def compiled_through(function: Function) -> Function:
     """The function itself runs eagerly; what it calls may still be compiled."""
-    return _skip_frames(function, callees=False)
+    _skip_frames(function, callees=False)
+    return function
 
 
 @compiled_through
 def compiles_callees() -> bool:
     """Whether Dynamo would compile a function that is called from here."""
-    frames: Any = torch._C._dynamo.eval_frame
-    return frames.get_eval_frame_callback() is not None
+    return _frame_callback() is not None
 
 
 def is_compiled_function(function: Callable[..., Any]) -> bool:
     return "_torchdynamo_orig_callable" in vars(function)
 
 
-def running_eagerly() -> AbstractContextManager[Any]:
-    if "torch._dynamo" not in sys.modules:
-        return nullcontext()
-    stance: AbstractContextManager[Any] = torch.compiler.set_stance("force_eager")
-    return stance
+def running_eagerly() -> Any:
+    imported = "torch._dynamo" in sys.modules
+    return torch.compiler.set_stance("force_eager") if imported else nullcontext()
+
+
+# Function modes
+
+_count_modes = _private("_C._len_torch_function_stack", OUTSIDE)
+_pop_mode = _private("_C._pop_torch_function_stack", OUTSIDE)
+_push_mode = _private("_C._push_on_torch_function_stack", OUTSIDE)
+
+
+@never_compiled
+def switch_mode(mode: TorchFunctionMode, on: bool) -> bool:
+    """Return whether it was on. It goes under all others, which leave by popping the top."""
+    count = 0 if OUTSIDE in lost else _count_modes()
+    if not (count or on) or OUTSIDE in lost:
+        return False
+    stack = [_pop_mode() for _ in range(count)]
+    others = [other for other in reversed(stack) if other is not mode]
+    if on:
+        # Unlike `with torch.device`, set_default_device leaves from the bottom, so it stays there.
+        others.insert(bool(others) and hasattr(others[0], "old_device"), mode)
+    for other in others:
+        _push_mode(other)
+    return mode in stack
 
 
 # Ranks
+
+DDP_SINK = _private("nn.parallel.distributed._DDPSink", "replay a loss under DDP")
 
 
 def store_of(group: Any) -> Any:
@@ -345,6 +463,7 @@ def device_types_of(group: Any) -> list[str]:
     return [device.type for device in group._device_types]
 
 
+@_needed_to("follow Join", False)
 def is_under_join(ddp: Any) -> bool:
     return bool(ddp._join_config.enable)
 
@@ -353,44 +472,40 @@ def group_of_join(join: Any) -> Any:
     return join._process_group if join._enable else None
 
 
-def is_fsdp_hook(hook: object) -> bool:
-    return str(getattr(hook, "__module__", "")).startswith("torch.distributed.fsdp")
-
-
-def forward_hooks(module: nn.Module) -> tuple[dict[int, Any], dict[int, Any]]:
-    """Those before forward, and those after it."""
-    return module._forward_pre_hooks, module._forward_hooks
-
-
 def precision_of_fsdp(module: Any) -> Any:
     """The MixedPrecisionPolicy of a module that `fully_shard` was applied to."""
     return module._get_fsdp_state()._mp_policy
 
 
-def is_ddp_sink(function: Any) -> bool:
-    return function is torch.nn.parallel.distributed._DDPSink
+# Optimizers and GradScaler
+
+UNSCALE_METHOD = "_unscale_grads_"
+state_dict_hooks: Callable[[Any], dict[int, Any]] = attrgetter("_optimizer_state_dict_post_hooks")
 
 
-# Optimizers
-
-
+@_needed_to("wait for an optimizer's own hooks", OrderedDict())
 def step_pre_hooks(optimizer: Any) -> "OrderedDict[int, Callable[..., Any]]":
     """The optimizer's own, which run after the global ones."""
-    hooks: OrderedDict[int, Callable[..., Any]] = optimizer._optimizer_step_pre_hooks
-    return hooks
+    return optimizer._optimizer_step_pre_hooks  # type: ignore[no-any-return]
 
 
-# GradScaler
+def unscales_by_itself(optimizer: object) -> bool:
+    """Fused optimizers take the scale and `found_inf`, and skip on the device."""
+    return bool(getattr(optimizer, "_step_supports_amp_scaling", False))
 
 
 def scale_of(scaler: torch.amp.GradScaler) -> Tensor | None:
     return scaler._scale if scaler.is_enabled() else None
 
 
+def scaler_state(scaler: torch.amp.GradScaler) -> list[Tensor]:
+    return [tensor for tensor in (scaler._scale, scaler._growth_tracker) if tensor is not None]
+
+
 def overflow_flags(scaler: torch.amp.GradScaler, optimizer: object) -> list[Tensor] | None:
     """What `unscale_` found for this optimizer, or None if its gradients are still scaled."""
     state = scaler._per_optimizer_states.get(id(optimizer))
-    if state is None or state["stage"] is OptState.READY:
+    if state is None or state["stage"].name == "READY":
         return None
     return list(state["found_inf_per_device"].values())
 
@@ -401,16 +516,11 @@ def set_overflow_flags(
     scaler._per_optimizer_states[id(optimizer)]["found_inf_per_device"] = flags
 
 
-def unscales_by_itself(optimizer: object) -> bool:
-    """Fused optimizers take the scale and `found_inf`, and skip on the device."""
-    return bool(getattr(optimizer, "_step_supports_amp_scaling", False))
-
-
 def forget_unscaling(scaler: torch.amp.GradScaler, optimizer: object) -> None:
     """After an interrupted step, this allows `update` as well as the next `unscale_`."""
     states = scaler._per_optimizer_states
     for state in (states[id(optimizer)], *states.values()):
-        state["stage"], state["found_inf_per_device"] = OptState.READY, _no_overflow(scaler)
+        _reset(scaler, state, "READY")
 
 
 def skip_without_backoff(scaler: torch.amp.GradScaler, optimizer: object) -> None:
@@ -418,97 +528,10 @@ def skip_without_backoff(scaler: torch.amp.GradScaler, optimizer: object) -> Non
     states = scaler._per_optimizer_states
     if scaler._growth_tracker is not None and not any("dropped" in s for s in states.values()):
         scaler._growth_tracker.sub_(1)  # `update` adds it again
-    flags = _no_overflow(scaler)
-    states[id(optimizer)].update(stage=OptState.STEPPED, found_inf_per_device=flags, dropped=True)
+    _reset(scaler, states[id(optimizer)], "STEPPED")
+    states[id(optimizer)]["dropped"] = True
 
 
-def _no_overflow(scaler: Any) -> dict[torch.device, Tensor]:
-    return {scaler._scale.device: torch.zeros_like(scaler._scale)}
-
-
-def scaler_state(scaler: torch.amp.GradScaler) -> list[Tensor]:
-    return [tensor for tensor in (scaler._scale, scaler._growth_tracker) if tensor is not None]
-
-
-# The command line
-
-MODULE_CALL_CODE = nn.Module._wrapped_call_impl.__code__  # it reads CALL_OVERRIDE
-
-
-def is_initialized(module: nn.Module) -> bool:
-    """False until Module.__init__ has run, or unpickling has filled the module."""
-    return "_modules" in vars(module)
-
-
-# Dispatch modes that run beside a live step
-
-ROOT_GRADIENT_CODE = torch.autograd._make_grads.__code__
-
-
-def is_higher_order(operator: Operator) -> bool:
-    return isinstance(operator, torch._ops.HigherOrderOperator)
-
-
-def composite_kernel(operator: Operator) -> Callable[..., Any] | None:
-    """Inference mode hands over whole operators, such as `linear`, that autograd takes apart."""
-    keys, has = torch._C.DispatchKey, torch._C._dispatch_has_kernel_for_dispatch_key
-    if operator.namespace != "aten" or not torch._C._dispatch_has_kernel(operator.name()):
-        return None
-    if not has(operator.name(), keys.CompositeImplicitAutograd) or has(operator.name(), keys.CPU):
-        return None
-    return lambda *args, **kwargs: operator._op_dk(keys.CompositeImplicitAutograd, *args, **kwargs)
-
-
-def flatten_tree(tree: Any) -> tuple[list[Any], Callable[[list[Any]], Any]]:
-    """The leaves, and a function that builds the tree again. Dynamo can trace both."""
-    leaves, shape = torch.utils._pytree.tree_flatten(tree)
-    return leaves, lambda new: torch.utils._pytree.tree_unflatten(new, shape)
-
-
-def scalar_arguments(
-    operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> Iterator[Any]:
-    """Those that the schema takes as a Scalar or a Tensor; a number may stand for either."""
-    pairs = zip(operator._schema.arguments, arguments_of(operator, args, kwargs), strict=True)
-    kinds = ("number", "Optional[number]", "Tensor")
-    return (value for argument, (_, value, _) in pairs if str(argument.type) in kinds)
-
-
-def begins_optimizer_step(operator: Operator, args: tuple[Any, ...]) -> bool:
-    """Every optimizer's step opens a range for the profiler, before any hook runs."""
-    opens = getattr(operator, "namespace", None) == "profiler" and isinstance(args[0], str)
-    return opens and args[0].startswith("Optimizer.step#")
-
-
-def compile_backward_without_autocast() -> bool:
-    """For the graph that Dynamo is tracing now. Its backward would otherwise be compiled under the
-    forward's autocast, which casts down what a float32 region saved; eager code does not do that.
-    """
-    output: Any = torch._dynamo.symbolic_convert.InstructionTranslator.current_tx().output
-    config: Any = torch._functorch.config
-    unchosen: bool = config.backward_pass_autocast == "same_as_forward"
-    if unchosen and "call_user_compiler" not in vars(output):
-        without = config.patch(backward_pass_autocast="off")
-        output.call_user_compiler = without(output.call_user_compiler)
-    return unchosen
-
-
-compile_backward_without_autocast._dynamo_marked_constant = True  # type: ignore[attr-defined]
-
-# Inside a dispatch mode, autocast is off. This shows the state in which the operator was called.
-as_at_the_call = torch._C._RestorePythonTLSSnapshot  # type: ignore[attr-defined]
-
-
-# CUDA
-
-
-def cuda_stream_handle(index: int) -> int:
-    """The current stream's cudaStream_t, without the Stream object that costs microseconds."""
-    return torch._C._cuda_getCurrentRawStream(index)
-
-
-@contextmanager
-def unobserved() -> Iterator[None]:
-    """No mode or transform sees, or wraps, what is done here with plain tensors."""
-    with without_torch_function(), torch._C._DisableTorchDispatch(), torch._C._DisableFuncTorch():
-        yield
+def _reset(scaler: Any, state: dict[str, Any], stage: str) -> None:
+    state["stage"] = type(state["stage"])[stage]
+    state["found_inf_per_device"] = {scaler._scale.device: torch.zeros_like(scaler._scale)}

@@ -15,7 +15,7 @@ from filelock import FileLock
 from nancheck import _C, _monitor
 from nancheck._capture import tape
 from nancheck._hooks.function_mode import hide_mode
-from nancheck._hooks.threads import thread
+from nancheck._hooks.threads import forget_this_thread
 from nancheck._ops import cuda, native
 from nancheck._step.watch import active_watches
 
@@ -40,6 +40,7 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "cpu_only: is about the CPU, whatever its fixtures offer")
 
 
+@pytest.hookimpl(tryfirst=True)  # before `-m` chooses
 def pytest_collection_modifyitems(items):
     def applies(item):
         values = item.callspec.params.values() if hasattr(item, "callspec") else ()
@@ -49,6 +50,9 @@ def pytest_collection_modifyitems(items):
         return "emulated cuda" not in gpus or len(gpus) == 1
 
     items[:] = filter(applies, items)
+    for item in items:
+        if "emulated" in item.fixturenames or "emulated cuda" in item.name:
+            item.add_marker(pytest.mark.slow)  # the emulator must be compiled first
     if not (torch.cuda.is_available() or os.environ.get("NANCHECK_REQUIRE_GPU")):
         for item in items:
             if item.get_closest_marker("gpu"):
@@ -153,5 +157,5 @@ def nothing_stays_watched(tmp_path, monkeypatch):
     yield
     for watch in active_watches():
         _monitor.uninstall(watch)
-    vars(thread).clear()
+    forget_this_thread()
     hide_mode()

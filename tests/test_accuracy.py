@@ -19,7 +19,14 @@ scorer = runpy.run_path(str(ACCURACY / "score.py"))
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize(("stock_scaler", "every"), [(False, None), (True, None), (False, 1)])
+@pytest.mark.parametrize(
+    ("stock_scaler", "every"),
+    [
+        (False, None),
+        pytest.param(True, None, marks=pytest.mark.slow),
+        pytest.param(False, 1, marks=pytest.mark.slow),
+    ],
+)
 @pytest.mark.parametrize("path", CASES, ids=lambda path: path.stem)
 def test_case(path, stock_scaler, every):
     options = Namespace(stock_scaler=stock_scaler, every=every, fields=scorer["FIELDS"])
@@ -28,6 +35,7 @@ def test_case(path, stock_scaler, every):
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("path", CASES, ids=lambda path: path.stem)
+@pytest.mark.slow
 def test_case_with_backward_on_another_thread(path, autograd_thread):
     test_case(path, stock_scaler=False, every=None)
 
@@ -77,6 +85,7 @@ DAMAGED_FROM_THE_START = {"poisoned_adam_state_after_resume", "uninitialised_emb
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("path", FAILING, ids=lambda path: path.stem)
+@pytest.mark.slow
 def test_rollback_leaves_no_damage_and_the_saved_step_replays(path):
     case = runpy.run_path(str(path))
     model, optimizer, step = case["build"](nancheck.GradScaler)
@@ -102,12 +111,14 @@ def test_rollback_leaves_no_damage_and_the_saved_step_replays(path):
         assert nancheck.replay(folder, fresh) == first
 
 
+@pytest.mark.slow
 def test_planted_faults():
     verdicts, details = runpy.run_path(str(ACCURACY / "inject.py"))["run"](300)
     assert verdicts["exact"] >= 297, "\n".join(details)
     assert set(verdicts) <= {"exact", "partial", "harmless"}, "\n".join(details)
 
 
+@pytest.mark.slow
 def test_the_comparison_credits_each_peer_with_what_it_can_find():
     names = "where_untaken_pow_branch", "fp16_conv_poisons_batchnorm", "healthy_masked_logits"
     paths = [ACCURACY / "cases" / f"{name}.py" for name in names]

@@ -325,6 +325,7 @@ def test_checkpointing_with_checks_changes_nothing(reentrant):
     assert train(True) == train(False)
 
 
+@pytest.mark.slow
 def test_a_compiled_backward():
     model = kinked()
     optimizer = sgd(model)

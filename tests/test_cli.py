@@ -9,6 +9,8 @@ import nancheck
 from nancheck import _C
 from nancheck._cli import main
 
+pytestmark = pytest.mark.slow
+
 WITHOUT_KERNELS = """
 import sys
 sys.modules["nancheck._C"] = None

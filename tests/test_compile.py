@@ -12,9 +12,12 @@ from torch._inductor import metrics
 from torch.utils.checkpoint import checkpoint
 
 import nancheck
-from nancheck._step.records import Role
 
-pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.usefixtures("device")]
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("ignore"),
+    pytest.mark.usefixtures("device"),
+]
 
 
 @pytest.fixture(autouse=True)
@@ -171,15 +174,10 @@ WAYS = [before, after, on_the_wrapper, after_the_first_call, method_before, meth
 WAYS += [each_block, each_block_wrapped]
 
 
-def recorded(monitor, compiled):
-    """Which modules have a record of their output, and of its gradient, after a backward pass."""
-    compiled(torch.randn(8, 4)).mean().backward()
-    names = {module: name for name, module in monitor._watch.named_modules()}
-    labels = monitor._watch.recording.log.labels
-    roles = (Role.OUTPUT, Role.GRADIENT)
-    return [
-        {names[visit.module] for role, visit, _ in labels if role is wanted} for wanted in roles
-    ]
+def recorded(monitor):
+    """Which modules have had their output measured, and its gradient."""
+    keys = [key.replace("__root__", "").partition("/") for key in monitor.metrics()]
+    return [{name for kind, _, name in keys if kind == k} for k in ("absmax", "grad_underflow")]
 
 
 @pytest.mark.parametrize("way", WAYS)
@@ -187,11 +185,10 @@ def test_every_way_to_compile(way):
     model, backend = Stack(depth=10), CompileCounterWithBackend("aot_eager")
     monitor, compiled = way(model, {"fullgraph": True, "backend": backend})
     optimizer = sgd(model)
-    for _ in range(5):
+    for _ in range(6):
         step(compiled, optimizer)
     blocks = {"", *(f"layers.{index}" for index in range(10))}
-    assert all(blocks <= names for names in recorded(monitor, compiled))
-    optimizer.step()
+    assert all(blocks <= names for names in recorded(monitor))
     model.layers[7].shift.fill_(-1e9)
     step(compiled, optimizer)
     assert where(monitor) == (6, "forward", "layers.7.root", "sqrt")
@@ -214,12 +211,11 @@ def test_inductor_with_dynamic_shapes(checkpointed):
         assert step(compiled, optimizers[0], batch) == pytest.approx(
             step(twin, optimizers[1], batch)
         )
-    assert all(len(names) == 4 for names in recorded(monitor, compiled))
-    optimizers[0].step()
+    assert all(len(names) == 4 for names in recorded(monitor))
     model.layers[1].shift.zero_()
     nn.init.zeros_(model.layers[1].linear.weight), nn.init.zeros_(model.layers[1].linear.bias)
     step(compiled, optimizers[0])
-    assert where(monitor) == (4, "backward", "layers.1.root", "sqrt")
+    assert where(monitor) == (3, "backward", "layers.1.root", "sqrt")
     assert backend.frame_count == 1
 
 
@@ -350,8 +346,8 @@ def test_real_models_compile_whole(name, checkpointed):
 
     unwatched, monitor = graphs(), watch(model, optimizer)
     assert graphs() == unwatched
-    labels = monitor._watch.recording.log.labels
-    assert len({visit.module for role, visit, _ in labels if role is Role.GRADIENT}) >= 3
+    optimizer.step()
+    assert len(recorded(monitor)[1]) >= 3
 
 
 def branching(model, x):

@@ -27,6 +27,8 @@ from nancheck._ops.record import EMPTY, MAX, NONFINITE, NORM, ZEROS
 from nancheck._ops.table import Table
 from nancheck._step.records import FAINT, RecordLog
 
+pytestmark = pytest.mark.slow
+
 CPU = torch.device("cpu")
 
 

@@ -14,7 +14,7 @@ from harness import lacking, require
 
 from nancheck import _C
 
-pytestmark = pytest.mark.xdist_group("cuda_binary")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("cuda_binary")]
 
 KERNELS = {f"{kind} {name}" for kind in ("tensor", "list") for name in ("Float8E4M3", "Float8E5M2")}
 KERNELS |= {

@@ -11,7 +11,7 @@ from emulation import compile_, compile_kernels, compile_shim
 from harness import CSRC, FACTOR, NATIVE, SANITIZE, encode, is_scalable, product, views
 from reference import FLOATS, expected, spoiled
 
-pytestmark = pytest.mark.xdist_group("cuda_shim")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("cuda_shim")]
 
 ADDRESS = [flag for flag in SANITIZE if flag != "-g"]
 THREAD = ["-fsanitize=thread"]

@@ -91,6 +91,7 @@ def test_the_sample_of_version_1_opens_whole(capsys):
     )
 
 
+@pytest.mark.slow
 def test_replay_in_a_new_process():
     model = Net()
     optimizer, monitor = sgd(model), nancheck.install(model, on_incident="warn", save_tensors=True)
@@ -228,6 +229,7 @@ test_folders.fail(on_incident="raise")
 
 @pytest.mark.parametrize("during", ["report", "tensors"])
 @pytest.mark.cpu_only
+@pytest.mark.slow
 def test_a_kill_in_mid_write_leaves_no_half(during):
     assert python(KILLED, during).returncode == -signal.SIGKILL
     found = folders.incident_folders(REPORTS)

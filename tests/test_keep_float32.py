@@ -186,6 +186,7 @@ def test_the_signature_stays_and_the_model_is_freed_at_once():
 
 @pytest.mark.parametrize("watched", [False, True])
 @pytest.mark.parametrize("names", ["1", ["", "1.linear"]])
+@pytest.mark.slow
 def test_it_compiles_into_one_graph_also_after_the_first_call(watched, names):
     torch.compiler.reset()
     model = make()

@@ -23,7 +23,11 @@ import nancheck
 from nancheck._step.watch import active_watches
 from nancheck.integrations.lightning import NanCheckCallback
 
-pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.usefixtures("trainer_device")]
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("ignore"),
+    pytest.mark.usefixtures("trainer_device"),
+]
 DEVICE = "cpu"
 precisions = pytest.mark.parametrize("precision", ["float16", "bfloat16"])
 BATCH = 4

@@ -26,6 +26,8 @@ from reference import FLOATS, expected
 
 from nancheck import _C
 
+pytestmark = pytest.mark.slow
+
 SOURCES = [NATIVE / "harness.cpp", CSRC / "layout.cpp", *CSRC.glob("cpu/*.cpp")]
 HERE = [name for name, missing in _C.instruction_sets().items() if not missing]
 

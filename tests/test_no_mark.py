@@ -212,6 +212,7 @@ def test_outside_false_changes_nothing_process_wide():
 
 
 @pytest.mark.cpu_only
+@pytest.mark.slow
 def test_importing_changes_nothing_in_torch():
     script = """
 import sys, torch
@@ -250,6 +251,7 @@ def growth(run, warm_up, steps):
 
 
 @pytest.mark.cpu_only
+@pytest.mark.slow
 def test_memory_is_flat_over_100_000_steps():
     model, batch = nn.Sequential(nn.Linear(2, 1)), torch.ones(1, 2)
     optimizer, monitor = sgd(model), watch(model)
@@ -260,6 +262,7 @@ def test_memory_is_flat_over_100_000_steps():
 
 
 @pytest.mark.parametrize("name", ["no_grad", "gradients on", "check only", *LOOPS])
+@pytest.mark.slow
 def test_memory_is_flat_in_every_loop(name):
     model = Net(depth=2)
     loops = {

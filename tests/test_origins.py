@@ -253,7 +253,7 @@ def test_a_tracer_that_runs_out_of_memory_leaves_the_block(monkeypatch):
 
 def test_a_spiral_is_reported_although_its_earlier_skips_cannot_be_replayed(monkeypatch):
     def run(replay, *args):
-        if replay.recording.scale > 1:
+        if replay.recording.log.scale > 1:
             raise torch.OutOfMemoryError("no room")
         whole_run(replay, *args)
 

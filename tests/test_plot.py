@@ -155,6 +155,7 @@ def test_other_refusals(capsys, monkeypatch):
     assert "larger than the limit" in refusal(SAMPLE)
 
 
+@pytest.mark.slow
 def test_the_tutorial_draws_its_broken_run_against_its_healthy_one(monkeypatch):
     tutorial = runpy.run_path(str(ROOT / "examples/unstable_resnet.py"))
     whole, image = tutorial["resnet18"], tutorial["augmented_noise"]

@@ -449,6 +449,7 @@ def test_an_update_with_gradients_of_the_users_own_cannot_be_skipped():
     assert model[0].weight.isfinite().all()
 
 
+@pytest.mark.slow
 def test_2000_steps_with_a_bad_batch_in_every_50():
     def build():
         model = nn.Sequential(nn.Linear(4, 16), nn.BatchNorm1d(16), nn.Tanh(), nn.Linear(16, 1))
@@ -557,9 +558,9 @@ def test_a_cache_that_has_grown_stays_as_long_as_its_module_thinks(policy):
 @pytest.mark.parametrize(
     "part",
     [
-        "_responder.diagnose",
-        "_case.build_incident",
-        "_watch.ledger.Ledger.news",
+        "_recovery.responder.diagnose",
+        "_recovery.case.build_incident",
+        "_step.damage.Scan.damage",
         "_step.ranks.Team.assemble",
     ],
 )

@@ -1,7 +1,6 @@
 """What a step reads, and what it is spared."""
 
 import gc
-import weakref
 
 import pytest
 import torch
@@ -9,7 +8,6 @@ from loops import NAN, Fn, sgd, step, watch, where
 from torch import nn
 
 from nancheck._ops.table import Table
-from nancheck._step.watch import active_watches
 
 pytestmark = pytest.mark.usefixtures("device")
 
@@ -110,12 +108,12 @@ def test_an_output_that_unseen_code_used_is_not_taken_for_unused():
 def test_a_step_leaves_nothing_to_the_garbage_collector():
     model = nn.Linear(4, 1)
     optimizer, _ = sgd(model), watch(model)
+    step(model, optimizer)  # torch's first step leaves some of its own
+    gc.collect()
     gc.disable()
     try:
-        model(torch.randn(8, 4)).sum().backward()
-        recording = weakref.ref(active_watches()[0].recording)
-        optimizer.step()
-        step(model, optimizer)
-        assert recording() is None
+        for _ in range(3):
+            step(model, optimizer)
+        assert gc.collect() == 0
     finally:
         gc.enable()

@@ -119,6 +119,7 @@ def test_a_folder_that_cannot_be_written_hides_nothing(caplog):
     [("", True), ("logging.basicConfig()", False), ("os.environ['NO_COLOR'] = '1'", False)],
 )
 @pytest.mark.cpu_only
+@pytest.mark.slow
 def test_colour_only_on_the_way_to_a_terminal(setup, coloured):
     script = f"""
 import logging, os, torch, nancheck

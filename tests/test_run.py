@@ -24,6 +24,8 @@ from nancheck._cli import main
 from nancheck._run.discovery import Discovery
 from nancheck._step.watch import active_watches
 
+pytestmark = pytest.mark.slow
+
 
 @contextmanager
 def running(**options):

@@ -77,6 +77,7 @@ def random_run(scaler_class, seed):
     return history
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(48))
 def test_random_sequences_of_calls_give_torchs_results(seed):
     assert random_run(nancheck.GradScaler, seed) == random_run(torch.amp.GradScaler, seed)

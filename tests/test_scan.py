@@ -11,7 +11,7 @@ from reference import BITS, FLOATS, assert_describes, expected, random_bits, spo
 import nancheck
 from nancheck._ops import plain
 
-pytestmark = pytest.mark.usefixtures("backend")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("backend")]
 all_floats = pytest.mark.parametrize("dtype", FLOATS, ids=str)
 quick = settings(max_examples=60, suppress_health_check=[HealthCheck.function_scoped_fixture])
 

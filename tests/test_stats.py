@@ -123,6 +123,7 @@ def test_counts_are_exact_beyond_float64():
     assert found.norm == pytest.approx(2 * 2**30)
 
 
+@pytest.mark.slow
 def test_more_than_two_to_the_31_elements():
     count = 2**31 + 77
     tensor = torch.zeros(count, dtype=torch.uint8).view(torch.float8_e5m2)
@@ -229,6 +230,7 @@ def test_other_threads_run_during_a_scan():
         other.join()
 
 
+@pytest.mark.slow
 def test_no_temporary_the_size_of_the_tensor():
     script = """
 import resource, torch, nancheck

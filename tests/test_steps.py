@@ -11,7 +11,6 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import nancheck
-from nancheck._step.records import RecordLog
 
 pytestmark = pytest.mark.usefixtures("device")
 
@@ -565,16 +564,18 @@ def test_a_call_between_backward_and_the_update_costs_no_sweep():
 
 
 @pytest.mark.parametrize("mode", ["no_grad", "frozen", "gradients on"])
-def test_serving_sweeps_only_now_and_then(mode, monkeypatch):
+def test_serving_sweeps_only_now_and_then(mode):
     model, seen = Net().eval().requires_grad_(mode != "frozen"), []
-    real = RecordLog.add_output
-    monkeypatch.setattr(
-        RecordLog, "add_output", lambda *a, **k: seen.append(a[1].module) or real(*a, **k)
-    )
-    watch(model, every=20)
+    monitor = watch(model, every=20)
     with torch.set_grad_enabled(mode != "no_grad"):
         for _ in range(40):
             kept = model(torch.randn(8, 4))
+            seen.append(monitor.metrics())
+    monitor.close()
     assert kept.isfinite().all()
-    assert seen.count(model) == 40
-    assert seen.count(model.head) in ((2,) if mode != "gradients on" else range(1, 8))
+    whole, inner = (
+        {m[key] for m in (*seen, monitor.metrics()) if key in m}
+        for key in ("absmax/__root__", "absmax/head")
+    )
+    assert len(inner) in ((2,) if mode != "gradients on" else range(1, 8))
+    assert len(whole) == 40 or mode == "gradients on"

@@ -29,6 +29,7 @@ WRITERS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("capacity", "on_device"), [(1, False), (3, False), (1, True)])
 @pytest.mark.parametrize("writer", WRITERS)
 def test_no_record_is_lost_when_another_thread_grows_the_table(
@@ -100,8 +101,9 @@ def stepping_in_backward(**options):
     return model, watch(model, list(optimizers.values()), **options)
 
 
-@pytest.mark.parametrize("within", ["_hooks/updates.py", "_step/verdict.py", "_step/damage.py"])
+@pytest.mark.parametrize("within", ["_step/machine.py", "_step/verdict.py", "_step/damage.py"])
 @pytest.mark.parametrize("slope", [1.0, NAN])
+@pytest.mark.slow
 def test_optimizers_step_in_backward_on_two_threads(within, slope):
     def scenario():
         model, monitor = stepping_in_backward(on_incident="skip")

@@ -13,6 +13,8 @@ from lightning.pytorch.strategies import DDPStrategy
 
 import nancheck
 
+pytestmark = pytest.mark.slow
+
 
 class Started(LightningEnvironment):
     creates_processes_externally = True

@@ -6,6 +6,8 @@ from pathlib import Path
 import pytest
 from test_transformers import accelerate_forgets  # noqa: F401
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(

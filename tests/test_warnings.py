@@ -85,6 +85,7 @@ def test_near_the_limit_is_logged_once_and_stops_nothing(caplog):
         (lambda i: 100 * 1.01**i, 0.02, True),
     ],
 )
+@pytest.mark.slow
 def test_a_trend_says_how_many_steps_are_left(level, noise, inner):
     failure = next(i for i in range(1000) if level(i) > HALF.max)
     levels = [min(level(i) * (1 + noise * torch.randn(()).item()), 6e4) for i in range(failure)]

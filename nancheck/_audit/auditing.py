@@ -10,12 +10,12 @@ from torch import nn
 from torch.backends import mha
 
 from nancheck import _torch
+from nancheck._adapters.fsdp import is_sharded
+from nancheck._adapters.wrappers import unwrap
 from nancheck._audit.result import Audit, Entry
 from nancheck._capture.context import Modes
 from nancheck._diagnosis.sandbox import rehearsing
 from nancheck._diagnosis.survey import MARGIN, Survey
-from nancheck._diagnosis.unsharding import is_sharded
-from nancheck._inventory import unwrap
 from nancheck._refusals import expect, refusal
 from nancheck._report.names import Names
 

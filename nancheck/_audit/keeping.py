@@ -8,9 +8,10 @@ from torch import nn
 from torch.utils.hooks import RemovableHandle
 
 from nancheck import _torch
+from nancheck._adapters.wrappers import unwrap
 from nancheck._faults import contained
 from nancheck._float32 import Float32Forward, stay_unfused
-from nancheck._inventory import clean_name, unwrap
+from nancheck._inventory import clean_name
 from nancheck._refusals import expect
 
 

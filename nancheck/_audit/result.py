@@ -6,7 +6,6 @@ from dataclasses import dataclass
 import torch
 
 from nancheck import _wording as say
-from nancheck._report.advice import keep_call
 
 _TIGHTEST_SHOWN = 3  # of the modules that are not at risk
 
@@ -54,7 +53,7 @@ class Audit:
         if (where := self._blind_from) is not None:
             lines.append(f"   = note: a result in {where} was all NaN, which hides what follows")
         if self.modules:
-            lines.append(f"   = help: call `{keep_call(self.modules)}`")
+            lines.append(f"   = help: call `{say.keep_call(self.modules)}`")
         if any(entry.module is None for entry in at_risk):
             lines.append("   = help: outside the model, switch autocast off and use `.float()`")
         return "\n".join(map(say.as_text, lines))

@@ -18,11 +18,6 @@ def _device_types() -> tuple[str, ...]:
     return ("cpu", accelerator.type) if accelerator is not None and known else ("cpu",)
 
 
-def accelerators(devices: Iterable[torch.device]) -> list[torch.device]:
-    """The distinct ones that have a random state of their own."""
-    return [device for device in set(devices) if device.type not in ("cpu", "meta")]
-
-
 def _leave_autocast_region() -> None:
     """A `forward` with an autocast of its own, as Accelerate's has, does fill the cache."""
     if torch.autocast_decrement_nesting() == 0:

@@ -6,7 +6,7 @@ import. Its forward's frame has all that is needed.
 
 import inspect
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import lru_cache
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction, Function
 
 from nancheck import _torch
+from nancheck._inventory import subclasses
 
 
 class FunctionCall(NamedTuple):
@@ -50,25 +51,6 @@ class FunctionCall(NamedTuple):
             return _torch.function_of(node) is function and any(map(is_first, parents))
 
         return is_its_node
-
-
-class PassOn(Function):
-    """What DDP's sink is to a replay, without its calls to the reducer."""
-
-    @staticmethod
-    def forward(context: Any, *values: Any) -> tuple[Any, ...]:
-        context.set_materialize_grads(False)
-        return tuple(value.clone() if isinstance(value, Tensor) else value for value in values)
-
-    @staticmethod
-    def backward(context: Any, *gradients: Any) -> tuple[Any, ...]:
-        return gradients
-
-
-def subclasses(base: type[Any]) -> Iterator[type[Any]]:
-    yield base
-    for subclass in base.__subclasses__():
-        yield from subclasses(subclass)
 
 
 @lru_cache(maxsize=1024)

@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 from nancheck import _torch
 from nancheck._capture.trees import Copier, tensors_in
 from nancheck._ops.pieces import is_plain, local_part
+from nancheck._step.buffers import overwrite
 
 
 class _Saved:
@@ -19,15 +20,10 @@ class _Saved:
         self.tensor, self.copy = tensor, copy
 
     def restore(self) -> Tensor:
-        """In place where possible: CUDA graphs and FSDP hold on to the memory."""
-        target, copy = local_part(self.tensor), self.copy
-        with torch.inference_mode(target.is_inference()), torch.no_grad():
-            if target.layout != torch.strided:
-                return copy.to(target.device, copy=True)
-            if target.shape == copy.shape:
-                target.data.copy_(copy)  # through .data, so that a graph that saved it stays usable
-            else:
-                target.data = copy.to(target.device, copy=True)
+        target = local_part(self.tensor)
+        if target.layout != torch.strided:
+            return self.copy.to(target.device, copy=True)
+        overwrite(target, self.copy.to(target.dtype))
         return self.tensor
 
 

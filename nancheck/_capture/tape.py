@@ -17,6 +17,7 @@ from nancheck._capture.context import Modes, RandomState
 from nancheck._capture.sites import Site
 from nancheck._capture.trees import Copier
 from nancheck._ops.pieces import is_plain
+from nancheck._step.records import ModuleCall
 
 # Outside code also handles large tensors that are no input, such as a teacher's logits. Those are
 # held, not copied, and a replay does without them if they were written to since.
@@ -26,12 +27,14 @@ OBJECT_COPY_BYTES = 256
 
 
 class Kind(enum.Enum):
+    """Saved steps hold these names."""
+
     CALL = enum.auto()  # of a watched module
     OP = enum.auto()
     FUNCTION = enum.auto()  # a custom autograd.Function; its results are keyed by output_nr
     SCALE = enum.auto()  # GradScaler.scale; the scale is the last argument
     BACKWARD = enum.auto()
-    CLIP = enum.auto()  # torch's clipping, or GradScaler.unscale_
+    CLIP = enum.auto()  # torch's unscaling or gradient norm, or what is computed from that norm
     CLEAR = enum.auto()  # zero_grad
 
 
@@ -83,19 +86,6 @@ class Given(Value):
 
 
 class Entry:
-    __slots__ = (
-        "__weakref__",
-        "after_backward",
-        "arguments",
-        "bytes",
-        "function",
-        "kind",
-        "modes",
-        "random",
-        "results",
-        "site",
-    )
-
     def __init__(self, kind: Kind, function: Callable[..., Any], site: Site) -> None:
         self.kind, self.function, self.site = kind, function, site
         self.modes = Modes.current()
@@ -133,6 +123,13 @@ class Tape:
         if not isinstance(tensor, nn.Parameter):
             self._values[id(tensor)] = weakref.ref(tensor), value
 
+    def name_gradient(self, leaf: Tensor, gradient: Tensor) -> None:
+        known = self._values.get(id(gradient))
+        if known is None or known[0]() is not gradient:
+            # A leaf that is no parameter is a copy in a replay, so it is looked up on the tape.
+            source = leaf if type(leaf) is nn.Parameter else self.value_of(leaf) or leaf
+            self._values[id(gradient)] = weakref.ref(gradient), GradientOf(source)
+
     def forget(self, tensor: Tensor) -> None:
         self._values.pop(id(tensor), None)
 
@@ -148,6 +145,8 @@ class Tape:
             value = self.value_of(tensor) or self._outside_value(entry, tensor, in_object)
             value.last_use = entry
             self.uses_gradients |= type(value) is GradientOf
+            if entry.kind is Kind.OP and value.source and value.source.kind is Kind.CLIP:
+                entry.kind = Kind.CLIP
             return value
 
         copier = Copier(Tensor, to_value)
@@ -225,34 +224,12 @@ def _release(entry: Entry) -> None:
         entry.attributes, entry.output_values = {}, []
 
 
-class Call(Entry):
-    """An outermost call of a watched module."""
+class Call(Entry, ModuleCall):
+    borrows_weights = False  # torch.func.functional_call has replaced the module's own
 
-    __slots__ = (
-        "attributes",
-        "borrows_weights",
-        "deep",
-        "got_gradient",
-        "has_unread_gradient",
-        "hooks",
-        "links_inside",
-        "output_slots",
-        "output_values",
-        "training",
-    )
-
-    def __init__(self, function: Callable[..., Any], site: Site, deep: bool, links: bool) -> None:
-        super().__init__(Kind.CALL, function, site)
-        self.deep = deep  # every module inside is recorded, not only the blocks
+    def __init__(self, module: nn.Module, site: Site, deep: bool, links: bool) -> None:
+        Entry.__init__(self, Kind.CALL, module, site)
+        ModuleCall.__init__(self, module, deep)
         self.links_inside = links  # what inner modules return or store counts as a result too
         self.attributes: dict[nn.Module, dict[str, Any] | bool] = {}
-        self.hooks: list[weakref.ref[Any]] = []  # the autograd graph keeps these alive
-        self.borrows_weights = False  # torch.func.functional_call has replaced the module's own
-        self.got_gradient = False
-        self.has_unread_gradient = False  # see Recording.unused_outputs
-        self.training = True
-        self.output_slots: list[int] = []
         self.output_values: list[Value | None] = []
-
-    def awaits_backward(self) -> bool:
-        return not self.got_gradient and any(hook() is not None for hook in self.hooks)

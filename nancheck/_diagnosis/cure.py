@@ -3,7 +3,7 @@
 import torch
 from torch import nn
 
-from nancheck._capture.recording import Recording
+from nancheck._capture.recording import Recording, notes_of
 from nancheck._capture.tape import Entry
 from nancheck._diagnosis import faults
 from nancheck._diagnosis.finding import Fault, Finding
@@ -17,10 +17,10 @@ from nancheck._step.harm import Harm, Sign
 
 
 @contained("trying keep_float32 on a step")
-def modules_to_keep(harm: Harm, finding: Finding, modules: list[nn.Module]) -> list[nn.Module]:
-    """Some of `modules`, with which the step's forward ran clean. Otherwise none."""
-    origin, recording = finding.origin, harm.recording
-    if finding.fault is not Fault.OVERFLOW or origin is None or recording is None:
+def modules_to_keep(harm: Harm, finding: Finding) -> list[nn.Module]:
+    """Those with which the step's forward ran clean. Otherwise none."""
+    origin, recording = finding.origin, notes_of(harm.recording)
+    if finding.fault is not Fault.OVERFLOW or origin is None:
         return []
     under_autocast = torch.float16 in origin.place.entry.modes.autocast.values()
     if not (under_autocast and origin.values.dtype == torch.float16 and finding.site.module):
@@ -28,8 +28,10 @@ def modules_to_keep(harm: Harm, finding: Finding, modules: list[nn.Module]) -> l
     entries = [entry for entry in recording.tape.entries if entry.kind in FORWARD_KINDS]
     if origin.place.entry not in entries:
         return []
+    models = [[module for _, module in watch.named_modules()] for watch in recording.snapshots]
+    modules = next((model for model in models if finding.site.module in model), [])
     try:
-        kept = _at_risk(recording, entries, modules)
+        kept = modules and _at_risk(recording, entries, modules)
         return kept if kept and _cures(recording, entries, kept, harm) else []
     except CANNOT_REPLAY:
         return []

@@ -1,8 +1,11 @@
 """Turns a harm into a finding."""
 
+from collections.abc import Sequence
+
 import torch
 
 from nancheck import _masks
+from nancheck._capture.recording import Recording
 from nancheck._diagnosis import evidence, faults, search
 from nancheck._diagnosis.explain import from_origin
 from nancheck._diagnosis.fallback import from_records
@@ -13,8 +16,8 @@ from nancheck._ops.table import read_stats
 from nancheck._step.harm import LOWEST_SCALE, Harm, Sign
 
 
-def diagnose(harm: Harm) -> Finding | None:
-    """None if it is no incident after all."""
+def diagnose(harm: Harm, skips: Sequence[tuple[int, Recording]]) -> Finding | None:
+    """None if it is no incident after all. `skips` are the loss scaler's recent skipped steps."""
     if harm.sign in (Sign.STATE, Sign.UPDATE):
         return _from_damage(harm)
     try:
@@ -32,7 +35,7 @@ def diagnose(harm: Harm) -> Finding | None:
     if finding is not None and harm.recording is not None:
         finding.evidence = evidence.sightings(harm.recording.log, harm.slot, finding)
         if harm.sign is Sign.SKIP:
-            finding.first_skip = _first_skip_with_cause(harm, finding)
+            finding.first_skip = _first_skip_with_cause(harm, finding, skips)
     return finding
 
 
@@ -52,9 +55,10 @@ def _without_replay(harm: Harm, reason: str) -> Finding | None:
     return from_records(harm, reason)
 
 
-def _first_skip_with_cause(harm: Harm, finding: Finding) -> int | None:
+def _first_skip_with_cause(
+    harm: Harm, finding: Finding, skips: Sequence[tuple[int, Recording]]
+) -> int | None:
     """Skips before the fault began may have been the scaler's ordinary probing."""
-    skips = next(iter(harm.steps)).skips
     if finding.origin is None:
         return None
     for step, recording in skips:

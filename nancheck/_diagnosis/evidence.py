@@ -28,7 +28,7 @@ def by_visit(log: RecordLog) -> dict[tuple[Role, Visit], list[Stats]]:
 
 def disagreement(live: RecordLog, replay: RecordLog, entries: list[Entry], gradients: bool) -> bool:
     """Whether the replay of these entries computed something else than the step did."""
-    again, replayed, spoiled = by_visit(replay), set(entries), False
+    again, replayed, spoiled = by_visit(replay), set[object](entries), False
     for (role, visit), records in by_visit(live).items():
         if visit.call not in replayed:
             continue

@@ -3,11 +3,12 @@
 import inspect
 from typing import Any
 
-from nancheck._capture.recording import Recording
+from nancheck._capture.recording import Recording, notes_of
 from nancheck._capture.sites import Site
 from nancheck._capture.tape import Call, Entry, Given, Kind
 from nancheck._capture.trees import leaves, spell
 from nancheck._diagnosis import faults
+from nancheck._diagnosis.cure import modules_to_keep
 from nancheck._diagnosis.fallback import from_records
 from nancheck._diagnosis.finding import Fault, Finding
 from nancheck._diagnosis.live import Stretch, reads_only_data
@@ -20,7 +21,6 @@ from nancheck._step.harm import Harm, Sign
 
 def from_origin(origin: Origin, harm: Harm) -> Finding:
     """For the replay of a watched step."""
-    assert harm.recording is not None
     origin, fault = _blamed(origin)
     if fault is not None:
         finding = _negative_variance(origin) or _in_step(origin, fault, harm)
@@ -34,7 +34,8 @@ def from_origin(origin: Origin, harm: Harm) -> Finding:
     finding.origin = origin
     entry = origin.given.source if origin.given else origin.place.entry
     if finding.phase not in ("clip", "state"):
-        finding.micro_batch = _micro_batch(harm.recording, entry)
+        finding.micro_batch = _micro_batch(notes_of(harm.recording), entry)
+    finding.to_keep = modules_to_keep(harm, finding) or []
     return finding
 
 
@@ -98,9 +99,9 @@ def _in_step(origin: Origin, fault: Fault, harm: Harm) -> Finding:
 
 
 def _is_clipping(origin: Origin, entry: Entry, harm: Harm) -> bool:
-    if harm.sign is not Sign.GRADIENT or harm.recording is None:
+    if harm.sign is not Sign.GRADIENT:
         return origin.touches_gradients
-    entries = harm.recording.tape.entries
+    entries = notes_of(harm.recording).tape.entries
     position = entries.index(entry)
     backwards = [index for index, other in enumerate(entries) if other.kind is Kind.BACKWARD]
     after_all = bool(backwards) and position > backwards[-1]

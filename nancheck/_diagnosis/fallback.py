@@ -1,19 +1,20 @@
 """The finding that the live records prove by themselves, when no replay has the answer."""
 
 from dataclasses import dataclass, field
+from typing import cast
 
 from torch import distributed, nn
 
 from nancheck._capture.sites import Site
-from nancheck._capture.tape import Given, Value
+from nancheck._capture.tape import Call, Given, Value
 from nancheck._capture.trees import leaves
 from nancheck._diagnosis.evidence import any_nonfinite, by_visit, is_outermost
 from nancheck._diagnosis.finding import Fault, Finding
 from nancheck._masks import has_overflowed, is_spoiled
 from nancheck._step.damage import find_damage
 from nancheck._step.harm import Harm, Sign
+from nancheck._step.ranks import own_rank
 from nancheck._step.records import RecordLog, Role, Visit
-from nancheck._watch.groups import own_rank
 
 
 @dataclass
@@ -79,7 +80,7 @@ def _read(harm: Harm) -> Finding:
     node = _birthplace(root)
     if node is root and root.bad_input:
         return _from_inputs(harm, root)
-    if root.visit.call.borrows_weights:
+    if cast("Call", root.visit.call).borrows_weights:
         return Finding(None, notes=["the model ran on weights from `functional_call`"])
     if state := _damaged_state(harm, node.visit.module):
         return state
@@ -97,7 +98,7 @@ def _read(harm: Harm) -> Finding:
 
 
 def _from_inputs(harm: Harm, root: _Node) -> Finding:
-    call = root.visit.call
+    call = cast("Call", root.visit.call)
     values = (v for _, v in leaves(call.arguments, objects=True, stop_at=Value))
     given = all(isinstance(v, Given) and not v.computed for v in values if isinstance(v, Value))
     in_graph = harm.recording is not None and harm.recording.in_graph

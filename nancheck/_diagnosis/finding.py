@@ -73,5 +73,4 @@ class Finding:
     samples: list[int] | None = None
     notes: list[str] = field(default_factory=list)
     evidence: list[Sighting] = field(default_factory=list)
-    outcome: str | None = None  # what was done about it, such as skipping the step
-    to_keep: list[nn.Module] | None = None  # in float32, to cure it; None until that is tried
+    to_keep: list[nn.Module] = field(default_factory=list)  # in float32, which cures this step

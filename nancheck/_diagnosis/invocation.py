@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from nancheck import _torch
-from nancheck._capture.context import RandomState, accelerators
+from nancheck._capture.context import RandomState
+from nancheck._inventory import accelerators
 from nancheck._ops.pieces import is_plain
 
 COLLECTIVES = ("c10d", "_c10d_functional", "_c10d_functional_autograd", "c10d_functional")

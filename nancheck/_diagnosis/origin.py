@@ -81,7 +81,8 @@ class Origin:
         """A mask at its type's lowest value becomes -inf when it is cast, or added to another."""
         if self.derivative is not None or _masks.is_spoiled(self.values.stats):
             return False
-        return _masks.fill_overflowed(self.place.inputs, self.place.scalars, self.values)
+        keeps = self.place.op in _masks.KEEPING
+        return keeps and _masks.fill_overflowed(self.place.inputs, self.place.scalars, self.values)
 
 
 def culprit(origins: Iterable[Origin]) -> Origin | None:

@@ -7,11 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from nancheck._capture.context import Modes, RandomState, accelerators
+from nancheck._capture.context import Modes, RandomState
 from nancheck._capture.tape import OBJECT_COPY_BYTES
 from nancheck._capture.trees import Copier
 from nancheck._diagnosis.live import LiveTracer
 from nancheck._diagnosis.sandbox import rehearsing, writable_alias
+from nancheck._inventory import accelerators
 from nancheck._ops.pieces import is_plain
 from nancheck._step.buffers import Snapshot
 

@@ -21,12 +21,13 @@ from nancheck._diagnosis.places import Places
 from nancheck._diagnosis.sandbox import Sandbox, writable_alias
 from nancheck._diagnosis.taint import storage_of
 from nancheck._diagnosis.tracer import NeedsOtherRanks, Tracer
-from nancheck._diagnosis.unsharding import is_sharded
-from nancheck._hooks.probes import Probe, Runner, probe_of
+from nancheck._hooks.probes import probe_of
+from nancheck._hooks.runner import Probed, Runner
 from nancheck._hooks.threads import thread, traffic
 from nancheck._hooks.updates import ReplayReachedUpdate
 from nancheck._ops.pieces import is_plain
 from nancheck._step.records import RecordLog, Visit
+from nancheck._step.watch import Watch
 
 
 class Unavailable(Exception):
@@ -44,7 +45,7 @@ class _TracedRunner(Runner):
     """Records every module, out of the tracer's sight."""
 
     def __init__(self, replay: "Replay", call: Call) -> None:
-        super().__init__(call, replay.log, partial(replay.store, call))
+        super().__init__(call, replay.log, partial(replay.store, call), False)
         self._tracer = replay.tracer
         self._deep, self.passes_by = True, False
         self.attributes = {}
@@ -70,7 +71,7 @@ class _TracedRunner(Runner):
             self._note_samples(module, outputs)
             tracer.samples.end_call(outputs)
 
-    def enter(self, probe: Probe, module: nn.Module, args: Any, kwargs: Any) -> Visit | None:
+    def enter(self, probe: Probed, module: nn.Module, args: Any, kwargs: Any) -> Visit | None:
         with self._tracer.paused():
             visit = super().enter(probe, module, args, kwargs)
         self._tracer.samples.enter_module(module)
@@ -78,7 +79,7 @@ class _TracedRunner(Runner):
             self._tracer.places.calls[module] += 1
         return visit
 
-    def leave(self, probe: Probe, visit: Visit, output: Any) -> None:
+    def leave(self, probe: Probed, visit: Visit, output: Any) -> None:
         with self._tracer.paused():
             self._note_samples(visit.module, tensors_in(output))
             super().leave(probe, visit, output)
@@ -122,6 +123,8 @@ class Replay:
 
     def tensor_for(self, value: Value) -> Tensor:
         if isinstance(value, State):
+            if value.tensor.requires_grad and value.tensor.is_leaf:
+                self.sandbox.guard_leaf(value.tensor)  # the entry may clear its gradient
             return _require_local(self.sandbox.stand_in(value.tensor))
         if isinstance(value, GradientOf):
             leaf = value.parameter
@@ -201,17 +204,16 @@ class Replay:
                 self.tracer.places.tag()
 
     def _prepare_backward(self, args: Any, kwargs: Any) -> None:
-        watches = self.recording.snapshots
-        if any(w.team.counts_backward_passes and w.counter.rounds <= 1 for w in watches):
-            raise Unavailable("DDP is still learning its static graph from backward passes")
+        for watch in self.recording.snapshots:
+            _ask_adapters(watch, backward_of_round=watch.counter.rounds)
         self._require_own_graph(tensors_in(args[0] if args else kwargs["tensors"]))
         if not self.recording.outside:
             kwargs["retain_graph"] = True
 
     def _rescaled(self, gradient: Tensor) -> Tensor:
         """A gradient that came back, as it would have at the replay's scale."""
-        if self._scale and self.recording.scale and gradient.isfinite().all():
-            return gradient * (self._scale / self.recording.scale)
+        if self._scale and self.recording.log.scale and gradient.isfinite().all():
+            return gradient * (self._scale / self.recording.log.scale)
         return gradient
 
     def _replayed(self, live: Tensor) -> Tensor | None:
@@ -244,6 +246,14 @@ class Replay:
             pending += parents
 
 
+def _ask_adapters(watch: Watch, *, backward_of_round: int | None) -> None:
+    for adapter in watch.adapters:
+        if watch.model is not None and (
+            why := adapter.obstacle(watch.model, backward_of_round=backward_of_round)
+        ):
+            raise Unavailable(why)
+
+
 def _require_local(tensor: Tensor) -> Tensor:
     if _torch.is_dtensor(tensor):
         raise Unavailable("it uses a DTensor, which one rank cannot compute with alone")
@@ -262,17 +272,17 @@ def _has_nan(arguments: Any) -> bool:
 def replaying(recording: Recording, scale: float | None = None) -> Iterator[Replay]:
     """Raises Unavailable. Everything is as it was when the block ends."""
     models = {watch: watch.model for watch in recording.snapshots if watch.model is not None}
-    if any(is_sharded(model) for watch, model in models.items() if not watch.unsharded):
-        raise Unavailable("the model is sharded, and could not be gathered on one rank")
+    for watch in (watch for watch in models if watch.whole is None):
+        _ask_adapters(watch, backward_of_round=None)
     with traffic.stopped() as alone, warnings.catch_warnings(), Sandbox() as sandbox:
         if not alone:
             raise Unavailable("another thread is running a watched model")
         warnings.simplefilter("ignore")  # the user has had them once
-        for watch in recording.upcoming_steps():
+        for watch in (watch for watch in models if not watch.closed):
             watch.refresh()  # modules that were added since the last sweep get their names
         random = recording.random_state(quick=False)
         sandbox.isolate(models.values(), recording.snapshots.values(), random)
         for watch, model in models.items():
-            if watch.unsharded:
-                sandbox.unshard(model, watch.unsharded)
+            if watch.whole is not None:
+                sandbox.unshard(model, watch.whole)
         yield Replay(recording, sandbox, scale)

@@ -14,15 +14,16 @@ import torch
 from torch import Tensor, UntypedStorage, nn
 
 from nancheck import _torch
-from nancheck._capture.context import RandomState, accelerators
+from nancheck._capture.context import RandomState
 from nancheck._capture.tape import Call
 from nancheck._capture.trees import Copier
 from nancheck._diagnosis.invocation import FROM_PYTHON, Invocation
 from nancheck._diagnosis.taint import storage_of
-from nancheck._diagnosis.unsharding import make_plain
 from nancheck._hooks.function_mode import ModeHidden
 from nancheck._hooks.threads import thread, traffic
+from nancheck._inventory import accelerators
 from nancheck._ops.pieces import is_plain
+from nancheck._step.adapter import Whole
 from nancheck._step.buffers import Snapshot
 
 Maker = TypeVar("Maker")
@@ -60,14 +61,13 @@ class Sandbox(ExitStack):
         for snapshot in filter(None, snapshots):
             self._rewind_buffers(snapshot)
 
-    def unshard(self, model: nn.Module, whole: dict[int, Tensor]) -> None:
-        """`whole` has the gathered parameters, by the ids of their shards."""
+    def unshard(self, model: nn.Module, whole: Whole) -> None:
         for module in model.modules():
             for shard in module.parameters(recurse=False):
-                if (parameter := whole.get(id(shard))) is not None:
+                if (parameter := whole.parameters.get(id(shard))) is not None:
                     self._stand_ins[id(shard)], self._successors[id(parameter)] = parameter, shard
                     self.guard_leaf(parameter)
-            make_plain(module, whole)
+            whole.make_plain(module)
 
     def copy(self, value: Any) -> Any:
         """What the replay has in place of one of the modules' attributes."""

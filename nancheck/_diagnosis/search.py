@@ -6,7 +6,7 @@ from typing import TypeVar
 from torch import Tensor
 
 from nancheck import _torch
-from nancheck._capture.recording import Recording
+from nancheck._capture.recording import Recording, notes_of
 from nancheck._capture.tape import Entry, Kind, Value
 from nancheck._diagnosis import evidence
 from nancheck._diagnosis.origin import Origin, Source, culprit
@@ -22,9 +22,7 @@ _DIFFERS = "running it again gave other values (compiled, random or stateful cod
 
 def find_origin(harm: Harm) -> Origin | None:
     """None if the value turns out to be harmless. Raises Unavailable."""
-    recording = harm.recording
-    if recording is None:
-        raise Unavailable("it had ended")
+    recording = notes_of(harm.recording)
     require_replayable(recording)
     if harm.sign is Sign.SKIP:
         origin = origin_at_lowest_scale(recording, harm.checked)
@@ -42,6 +40,8 @@ def find_origin(harm: Harm) -> Origin | None:
 
 
 def require_replayable(recording: Recording) -> None:
+    if _torch.REPLAY in _torch.lost:
+        raise Unavailable("this torch has moved a private name that a replay needs")
     if _torch.in_backward():
         raise Unavailable("the optimizer steps while backward is still running")
     if recording.in_graph:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from nancheck import _masks
-from nancheck._capture.recording import Recording
+from nancheck._capture.recording import Recording, notes_of
 from nancheck._capture.sites import Site
 from nancheck._capture.tape import Entry, Kind
 from nancheck._capture.trees import Copier
@@ -18,12 +18,13 @@ from nancheck._diagnosis.origin import Origin, Source
 from nancheck._diagnosis.replay import CANNOT_REPLAY, Replay
 from nancheck._ops.record import Records, Stats
 from nancheck._step.records import Measured
+from nancheck._step.state import Step
 
 Result = TypeVar("Result")
 _Overflow = tuple[Site, str | None, float, Stats, torch.dtype]
 
 
-def overflows_in(recording: Recording) -> list[_Overflow] | None:
+def overflows_in(step: Step) -> list[_Overflow] | None:
     """Those of the forward pass, in order. None if the step cannot be replayed.
 
     Each is its site, its operation, the largest input, the result, and the type of that.
@@ -37,7 +38,7 @@ def overflows_in(recording: Recording) -> list[_Overflow] | None:
             found.append((place.site, place.op, largest, *origin.values))
         return found
 
-    return _replayed(recording, search.forward_part(recording), read)
+    return _replayed(notes_of(step), search.forward_part(notes_of(step)), read)
 
 
 def _is_overflow(origin: Origin) -> bool:
@@ -47,8 +48,9 @@ def _is_overflow(origin: Origin) -> bool:
     return not _masks.fill_overflowed(origin.place.inputs, origin.place.scalars, origin.values)
 
 
-def gradients_at(recording: Recording, factor: float) -> tuple[list[Measured], Records] | None:
+def gradients_at(step: Step, factor: float) -> tuple[list[Measured], Records] | None:
     """The modules' gradients if the loss were multiplied by `factor`."""
+    recording = notes_of(step)
     entries = search.through_backward(recording)
     entries = [_amplified(e, factor) if e.kind is Kind.BACKWARD else e for e in entries]
     return _replayed(recording, entries, lambda r: (r.log.gradients, r.log.table.read()))

@@ -1,36 +1,31 @@
-"""Backward passes: they show which tensor is the loss."""
+"""Backward passes, which show which tensor is the loss, and torch's helpers for gradients."""
 
+import sys
+import traceback
 import weakref
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
-from torch.optim import Optimizer
 
 from nancheck import _torch
-from nancheck._capture.recording import Recording, Stage, Suspect, is_scalar
+from nancheck._capture.recording import Recording, is_scalar
 from nancheck._capture.sites import locate
 from nancheck._capture.tape import Call, Kind
 from nancheck._capture.trees import tensors_in
 from nancheck._faults import contained
-from nancheck._gradients import parameters_of
-from nancheck._hooks.function_mode import (
-    ModeHidden,
-    open_recording,
-    run_as_one_entry,
-)
-from nancheck._hooks.threads import thread
+from nancheck._hooks.function_mode import ModeHidden, run_as_one_entry
+from nancheck._hooks.threads import machine, thread
 from nancheck._ops import handover
-from nancheck._step.harm import Sign
+from nancheck._step.state import Stage, Suspect
 from nancheck._step.watch import active_watches
-from nancheck._watch import judging
 
 
 class _Pass(NamedTuple):
     recording: Recording
     losses: list[Suspect]
     gradients_before: int
+    keeps_graph: bool
 
 
 @_torch.compiled_through
@@ -45,19 +40,7 @@ def run_backward(original: Callable[..., None], *args: Any, **kwargs: Any) -> No
         finally:
             thread.busy = was_busy
         if begun is not None:
-            _end(begun, _keeps_graph(*args, **kwargs))
-
-
-@_torch.never_compiled
-def _keeps_graph(
-    tensors: Any = None,
-    grad_tensors: Any = None,
-    retain_graph: bool | None = None,
-    create_graph: bool = False,
-    *args: Any,
-    **kwargs: Any,
-) -> bool:
-    return bool(create_graph if retain_graph is None else retain_graph)
+            _end(begun)
 
 
 @contained("beginning a backward pass")
@@ -65,77 +48,62 @@ def _begin(original: Callable[..., None], args: Any, kwargs: Any) -> _Pass | Non
     if thread.busy or _torch.in_backward() or _torch.is_tracing():
         return None
     handover.withdraw()
-    roots = tensors_in(args[0] if args else kwargs.get("tensors"))
-    recording = open_recording() or _recording_of_another_thread(roots)
+    given = dict(zip(("tensors", "", "retain_graph", "create_graph"), args, strict=False)) | kwargs
+    keeps_graph = given.get("create_graph" if given.get("retain_graph") is None else "retain_graph")
+    roots = tensors_in(given.get("tensors"))
+    recording = machine.open_step() or _step_of_another_thread(roots)
     if recording is None or not recording.outside:
         return None
     with recording.log.turn:
-        if recording.stage is Stage.CLOSED:
+        if recording.stage is Stage.ENDED:
             return None  # by an update in another thread's backward pass
         if thread.runner is None:  # otherwise a replay of the call repeats it
             entry = recording.new_entry(Kind.BACKWARD, original, locate(), args, kwargs)
             recording.tape.append(entry)
         recording.log.unused_outputs = recording.unused_outputs()
-        losses, recording.scaled_losses = recording.scaled_losses, None
-        if losses is None:
-            losses = [recording.suspect(root) for root in roots if is_scalar(root)]
-        return _Pass(recording, losses, recording.log.gradients_seen)
+        if (losses := machine.backward_begins(recording)) is None:
+            losses = recording.losses_among(roots)
+        return _Pass(recording, losses, recording.log.gradients_seen, bool(keeps_graph))
 
 
-def _recording_of_another_thread(roots: list[Tensor]) -> Recording | None:
-    recordings = filter(None, (watch.recording for watch in active_watches()))
+def _step_of_another_thread(roots: list[Tensor]) -> Recording | None:
+    recordings = machine.steps_of(active_watches())
     return next((r for r in recordings if any(map(r.tape.value_of, roots))), None)
 
 
 @contained("ending a backward pass")
-def _end(begun: _Pass, keeps_graph: bool) -> None:
-    recording = begun.recording
-    with recording.log.turn:
-        recording.log.unused_outputs = ()
-        reached = recording.log.gradients_seen > begun.gradients_before or thread.runner is not None
-        if not reached or not recording.snapshots:
-            return  # some other model's loss, or the optimizer stepped during backward
-        recording.note_backward(begun.losses, keeps_graph)
-        if recording.scaled or any(watch.expects_optimizer() for watch in recording.snapshots):
-            return
-    judging.judge_without_optimizer(recording, goes_on=keeps_graph)
+def _end(begun: _Pass) -> None:
+    log = begun.recording.log
+    log.unused_outputs = ()
+    # Otherwise it was some other model's loss.
+    if log.gradients_seen > begun.gradients_before or thread.runner is not None:
+        machine.backward_ends(begun.recording, begun.losses, keeps_graph=begun.keeps_graph)
 
 
 @_torch.compiled_through
-def run_scale(original: Callable[..., Any], scaler: torch.amp.GradScaler, outputs: Any) -> Any:
-    """Stands in for GradScaler.scale, where the loss can be seen before scaling."""
-    scale = _note_losses(scaler, outputs)
-    if scale is None:
-        return original(scaler, outputs)
-    stand_in = multiply_by_scale, (outputs, scale)
-    return run_as_one_entry(Kind.SCALE, original, (scaler, outputs), {}, stand_in)
+def run_zero_grad(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return run_as_one_entry(Kind.CLEAR, original, args, kwargs)
 
 
-@contained("noting a scaled loss")
-def _note_losses(scaler: torch.amp.GradScaler, outputs: Any) -> Tensor | float | None:
-    recording = open_recording()
-    if recording is None or thread.busy or not scaler.is_enabled() or _torch.is_tracing():
-        return None
-    with ModeHidden():
-        losses = [recording.suspect(t) for t in tensors_in(outputs) if is_scalar(t)]
-    recording.scaled = True
-    if recording.outside:
-        recording.scaled_losses = (recording.scaled_losses or []) + losses
-    else:
-        recording.suspects += losses
-    scale = _torch.scale_of(scaler)
-    return scaler.get_scale() if scale is None else scale
+@_torch.compiled_through
+def run_total_norm(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Stands in for the first half of torch's `clip_grad_norm_`, which looks it up at each call."""
+    norm = run_as_one_entry(Kind.CLIP, original, args, kwargs)
+    _note_clipped_norm(norm)
+    return norm
 
 
-def multiply_by_scale(outputs: Any, scale: Tensor | float) -> list[Tensor]:
-    factor = torch.as_tensor(scale, dtype=torch.float32)
-    return [tensor * factor.to(tensor.device) for tensor in tensors_in(outputs)]
-
-
-def divide_gradients(optimizer: Optimizer, scale: Tensor) -> None:
-    for parameter in parameters_of(optimizer):
-        if parameter.grad is not None:
-            parameter.grad.mul_(scale.double().reciprocal().float().to(parameter.device))
+@contained("noting a clipped norm")
+def _note_clipped_norm(norm: Any) -> None:
+    if type(norm) is not Tensor or thread.replaying or _torch.is_tracing():
+        return
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if frame.f_code.co_name == "clip_grad_norm_":
+            with ModeHidden():
+                handover.offer_clip(
+                    frame.f_locals["grads"], norm, float(frame.f_locals["max_norm"])
+                )
+            return
 
 
 def follow_returning_gradients(
@@ -166,5 +134,5 @@ class _ReturningGradient:
         with recording.log.turn:
             if (value := call.results.get(self._key)) is not None:
                 recording.note_returning_gradient(value, gradient)
-                if self._loss_slot is not None:
-                    recording.suspects.append(Suspect(Sign.LOSS, self._loss_slot, value))
+                losses = [] if self._loss_slot is None else [Suspect(True, self._loss_slot, value)]
+                machine.gradients_arrive(recording, losses)

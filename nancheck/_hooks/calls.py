@@ -2,29 +2,38 @@
 
 import sys
 import weakref
+from collections.abc import Callable
 from functools import partial
 from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
+from torch.compiler import is_dynamo_compiling
 
 from nancheck import _torch
 from nancheck._capture.functions import running_function
-from nancheck._capture.recording import Recording, Stage, Suspect, is_scalar
-from nancheck._capture.sites import Site, locate
-from nancheck._capture.tape import Call
+from nancheck._capture.recording import Recording, is_scalar
+from nancheck._capture.sites import locate
+from nancheck._capture.tape import Call, Kind
 from nancheck._faults import contained
 from nancheck._hooks import backward
 from nancheck._hooks.clamps import run_recording_clamps
-from nancheck._hooks.function_mode import hide_mode, note_function, open_recording, show_mode
-from nancheck._hooks.probes import Probe, Run, Runner
-from nancheck._hooks.threads import thread, traffic
-from nancheck._step.harm import Scene, Sign, deliver
+from nancheck._hooks.function_mode import (
+    ModeHidden,
+    hide_mode,
+    note_function,
+    run_as_one_entry,
+    show_mode,
+)
+from nancheck._hooks.probes import Probe, probe_of
+from nancheck._hooks.runner import Runner
+from nancheck._hooks.threads import machine, thread, traffic
 from nancheck._step.records import Visit
-from nancheck._step.watch import Watch
-from nancheck._watch import judging
-from nancheck._watch.waiting import judge_waiting_calls, judge_when_ready
+from nancheck._step.state import Stage, Suspect
+
+# These leave their fused path under any function mode, which changes results.
+_FUSED = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
 
 
 class _Begun(NamedTuple):
@@ -37,19 +46,17 @@ class _Begun(NamedTuple):
 def run_outermost(
     probe: Probe,
     module: nn.Module,
-    run: Run,
+    run: Callable[..., Any],
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
     through_wrapper: bool = False,
 ) -> Any:
-    if _stands_aside(probe):
+    if _stands_aside(probe, module):
         return run(*args, **kwargs)
     hide_mode()
     begun = None
     try:
-        begun = _begin(probe, module, args, kwargs)
-        if begun is not None:
-            begun.runner.through_wrapper = through_wrapper
+        begun = _begin(probe, module, args, kwargs, through_wrapper)
         thread.runner, thread.busy = begun and begun.runner, begun is None
         try:
             if begun is not None and begun.runner.call.deep:
@@ -64,61 +71,49 @@ def run_outermost(
             _end(begun, output)
         return output
     except BaseException:
-        if begun is not None and not begun.recording.calls:
-            _discard(begun.recording)
+        if begun is not None:
+            _fail(begun.recording)
         raise
     finally:
         show_mode()
 
 
+_fail = contained("ending a call")(machine.call_fails)
+
+
 @_torch.never_compiled
-def _stands_aside(probe: Probe) -> bool:
+def _stands_aside(probe: Probe, module: nn.Module) -> bool:
     if _torch.in_backward() and not thread.replaying:
-        for watch in probe.watches:  # checkpointing repeats the call, so backward has reached it
-            if (recording := watch.recording) is not None:
-                with recording.log.turn:
-                    recording.log.gradients_seen += 1
+        for recording in machine.steps_of(probe.watches):
+            with recording.log.turn:  # checkpointing repeats the call, so backward has reached it
+                recording.log.gradients_seen += 1
         return True
-    module = probe.module()
-    return thread.busy or _torch.is_tracing() or _is_redirected(module) or _is_metric(module)
+    if thread.busy or not probe.watches or _torch.is_tracing():
+        return True
+    return any(adapter.is_outside(module) for adapter in probe.watches[-1].adapters)
 
 
-def _is_metric(module: nn.Module) -> bool:
-    """Lightning has a model hold its metrics. They are no part of it, and may well be NaN."""
-    metrics: Any = sys.modules.get("torchmetrics")
-    return hasattr(metrics, "MetricCollection") and isinstance(
-        module, metrics.Metric | metrics.MetricCollection
-    )
-
-
-def _is_redirected(module: nn.Module) -> bool:
-    """To pass through DDP, Lightning puts a whole `training_step` in the place of `forward`.
-
-    That logs, talks to other ranks and may update, so it is code outside the model.
-    """
-    forward = vars(module).get("forward")
-    return (
-        getattr(forward, "__name__", "") == "wrapped_forward" and "lightning" in forward.__module__
-    )
+def begin_step(probe: Probe, module: nn.Module, training: bool, in_graph: bool) -> Recording:
+    recording = machine.call_begins(probe.watches[-1], training=training, in_graph=in_graph)
+    if not in_graph:
+        traffic.enter()  # only now, since ending the last step may have taken a replay
+    for watch in probe.watches:
+        machine.model_joins(recording, watch, training=training)
+        if watch.uncalled is module:
+            watch.uncalled = None
+        recording.include(watch, copy_buffers=training or module.training)
+    return recording
 
 
 @contained("beginning a call")
-def _discard(recording: Recording) -> None:
-    recording.close()
-
-
-@contained("beginning a call")
-def _begin(probe: Probe, module: nn.Module, args: Any, kwargs: Any) -> _Begun | None:
+def _begin(
+    probe: Probe, module: nn.Module, args: Any, kwargs: Any, through_wrapper: bool
+) -> _Begun | None:
     function = running_function(sys._getframe())
     if function is not None and not (function.is_differentiable() and function.context):
         function = None
     training = torch.is_grad_enabled() or function is not None
-    if training and thread.update is not None and not thread.update.in_closure:
-        thread.update = None  # its optimizer raised, so it never reported its end
-    judge_waiting_calls(wait=False)
-    recording = _recording_for(probe, training)
-    traffic.enter()
-    _join(recording, probe, training, copy_buffers=training or module.training)
+    recording = begin_step(probe, module, training, False)
 
     deep = any(watch.sweeping for watch in probe.watches) and not recording.evaluates
     links = training and (deep or any(watch.links_inside for watch in probe.watches))
@@ -128,14 +123,13 @@ def _begin(probe: Probe, module: nn.Module, args: Any, kwargs: Any) -> _Begun | 
         if recording.outside:
             note_function(recording, function)
         call.hooks.append(weakref.ref(function.context))
-        recording.note_call(call)
+        machine.graph_is_built(recording, call)
         return None
-    call.after_backward = recording.stage is Stage.GRADIENTS
-    call.training, call.borrows_weights = module.training, _in_functional_call()
-    call.random = recording.random_state()
+    call.after_backward, call.random = recording.stage is Stage.BACKWARD, recording.random_state()
+    call.borrows_weights = _in_functional_call()
     recording.tape.freeze(call, args, kwargs)
     recording.tape.append(call)
-    runner = Runner(call, recording.log, partial(recording.tape.bind, call))
+    runner = Runner(call, recording.log, partial(recording.tape.bind, call), through_wrapper)
     return _Begun(recording, runner, runner.begin(probe, module, args, kwargs))
 
 
@@ -146,121 +140,68 @@ def _in_functional_call() -> bool:
     return frame is not None
 
 
-def begin_in_graph(probe: Probe, module: nn.Module, training: bool) -> tuple[Recording, Call]:
-    judge_waiting_calls(wait=False)
-    recording = open_recording() if training else None
-    if recording is not None and (recording.discarded or recording.is_full(0.5)):
-        judging.judge_and_close(recording)
-        recording = None
-    if recording is None:
-        recording = Recording(probe.watches[-1])
-    recording.in_graph = True
-    _join(recording, probe, training, copy_buffers=training or module.training)
-    call = Call(module, Site(), deep=False, links=False)
-    if training:
-        thread.recording = recording
-        recording.note_call(call)
-    return recording, call
-
-
-def end_in_graph(recording: Recording, call: Call) -> None:
-    if not recording.calls:
-        recording.suspects += [Suspect(Sign.OUTPUT, slot, None) for slot in call.output_slots]
-        judge_when_ready(recording)
-
-
-def _join(recording: Recording, probe: Probe, training: bool, *, copy_buffers: bool) -> None:
-    for watch in probe.watches:
-        if watch not in recording.snapshots:
-            watch.begin_step(training)
-        if watch.uncalled is not None and watch.uncalled is probe.module():
-            watch.uncalled = None
-        recording.join(watch, copy_buffers=copy_buffers)
-
-
-def _recording_for(probe: Probe, training: bool) -> Recording:
-    recording = open_recording()
-    if recording is not None and recording.calls:
-        _retire_if_over(recording)
-        recording = open_recording()
-    if recording is not None:
-        tape = recording.tape
-        has_room = not recording.is_full(0.5) and tape.bytes <= tape.byte_limit / 2
-        if training or (recording.stage is Stage.FORWARD and has_room):
-            return recording
-    recording = Recording(probe.watches[-1])
-    if thread.early_log is not None:
-        recording.log, thread.early_log = thread.early_log, None
-    if training:
-        thread.recording = recording
-    return recording
-
-
-def _retire_if_over(recording: Recording) -> None:
-    """Steps that never reach an optimizer must still be judged, and must not pile up."""
-    abandoned = recording.pass_abandoned_calls()
-    # Sharpness-aware training clears its first gradients, but only after using them.
-    discarded = recording.discarded and not recording.weights_moved
-    given_up = not recording.calls or (discarded and not recording.awaits_backward())
-    if given_up or recording.is_full():
-        judging.judge_and_close(recording)
-    elif abandoned:
-        if any(suspect.looked_at_after for suspect in recording.suspects):
-            judging.judge_suspects(recording)
-        recording.forget_abandoned_calls()
-
-
 @contained("ending a call")
 def _end(begun: _Begun, output: Any) -> None:
     recording, runner, visit = begun
-    if recording.stage is Stage.CLOSED:
+    if recording.stage is Stage.ENDED:
         return  # the call made its own update
-    call, outputs = runner.call, runner.end(visit, output)
-    tape = recording.tape
-    if call.hooks or call.got_gradient:
-        recording.note_call(call)
-        call.output_slots = [slot for _, slot in outputs]
-        call.output_values = [tape.value_of(tensor) for tensor, _ in outputs]
-        if recording.outside:
-            scalars = [(t, slot) for t, slot in outputs if is_scalar(t) and t.requires_grad]
-            recording.suspects += [
-                Suspect(Sign.LOSS, s, tape.value_of(t), call) for t, s in scalars
-            ]
-        else:
-            backward.follow_returning_gradients(recording, call, outputs)
+    call, outputs, value_of = runner.call, runner.end(visit, output), recording.tape.value_of
+    if not (call.hooks or call.got_gradient):
+        machine.call_returns(recording, [Suspect(False, s, value_of(t)) for t, s in outputs])
         return
-
-    recording.suspects += [Suspect(Sign.OUTPUT, slot, tape.value_of(t)) for t, slot in outputs]
-    if recording.calls:
-        if recording.log.table.is_on_host():
-            judging.judge_suspects(recording, only=Sign.OUTPUT)
-        return
-    if thread.recording is recording:
-        thread.recording = None
-    judge_when_ready(recording)
-
-
-@contained("checking one last time")
-def last_check(watch: Watch) -> None:
-    hide_mode()
-    judge_waiting_calls(wait=True)
-    recording = watch.recording
-    if recording is not None and set(recording.upcoming_steps()) == {watch}:
-        judging.judge_and_close(recording)
-    elif recording is not None:
-        judging.judge_suspects(recording)  # other models go on with it
-    if watch.model is not None:
-        harms = judging.update_harms([watch])
-        watch.ledger.settle(watch)
-        scene = Scene({watch: watch.counter.next}, ends_step=True)
-        deliver(scene, harms + judging.state_harms({watch: watch.scan()}, scene))
+    call.output_slots = [slot for _, slot in outputs]
+    call.output_values = [value_of(tensor) for tensor, _ in outputs]
+    if recording.outside:
+        outputs = [(t, slot) for t, slot in outputs if is_scalar(t) and t.requires_grad]
+        losses = [Suspect(True, slot, value_of(t), call) for t, slot in outputs]
+        machine.graph_is_built(recording, call, losses)
+    else:
+        machine.graph_is_built(recording, call)
+        backward.follow_returning_gradients(recording, call, outputs)
 
 
-def leave(watch: Watch) -> None:
-    """Take a watch out of the step that is under way."""
-    hide_mode()
-    recording = watch.recording
-    if recording is not None and set(recording.upcoming_steps()) <= {watch}:
-        recording.close()
-    if thread.runner is None:
-        show_mode()
+class UnwatchedCalls:
+    """Stands in `nn.Module` for the slot that a probe fills in an instance.
+
+    So it sees the calls of unwatched modules only. Unlike a global hook, it can go around a call.
+    """
+
+    # It may watch the module, whose probe then gets this very call.
+    on_call: Callable[[nn.Module], None] | None = None
+
+    @_torch.never_compiled
+    def __get__(self, module: nn.Module | None, owner: type | None = None) -> Any:
+        if is_dynamo_compiling() or module is None:
+            return None
+        if self.on_call is not None and sys._getframe(1).f_code is _torch.MODULE_CALL_CODE:
+            self.on_call(module)
+            if (probe := probe_of(module)) is not None:
+                return probe
+        if isinstance(module, _FUSED):
+            return partial(_run_fused, module)
+        inner = _torch.unwrap_compiled(module)
+        if inner is None or thread.runner is not None or (probe := probe_of(inner)) is None:
+            return None
+        return partial(_run_compiled, probe, inner, _torch.plain_call(module))
+
+
+unwatched_calls = UnwatchedCalls()
+
+
+@_torch.compiled_through
+def _run_compiled(probe: Probe, module: nn.Module, run: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Dynamo may trace a module's whole call, probe and all, so the call begins out here."""
+    return run_outermost(probe, module, run, args, kwargs, True)
+
+
+@_torch.compiled_through
+def _run_fused(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    with ModeHidden() as was_on:
+        if not was_on or _holds_a_probe(module):
+            return _torch.plain_call(module)(*args, **kwargs)
+        return run_as_one_entry(Kind.OP, _torch.plain_call(module), args, kwargs)
+
+
+@_torch.never_compiled
+def _holds_a_probe(module: nn.Module) -> bool:
+    return any(map(probe_of, module.modules()))

@@ -2,23 +2,28 @@
 
 import weakref
 from collections.abc import Callable, Mapping
-from itertools import chain
-from typing import TYPE_CHECKING
+from typing import Any
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from nancheck import _faults, _torch
+from nancheck import _faults, _masks, _torch
+from nancheck._faults import contained
+from nancheck._hooks.function_mode import ModeHidden
+from nancheck._hooks.probes import probe_of
+from nancheck._hooks.threads import thread
+from nancheck._hooks.wrapping import undo_for
 from nancheck._inventory import clean_name, names_by_id
 from nancheck._step.damage import Damage, find_damage
-
-if TYPE_CHECKING:
-    from nancheck._step.watch import Watch
+from nancheck._step.watch import Watch, active_watches
+from nancheck._wording import as_text
 
 # Code that has called it at this many steps in a row is taken to do so at every step.
 _HABIT = 3
 # Past this many calls in one step, a call is checked only if torch has written to a tensor.
 _CALLS_PER_STEP = 4
+
+Owner = nn.Module | Optimizer
 
 
 class _Habit:
@@ -26,96 +31,120 @@ class _Habit:
 
     def __init__(self) -> None:
         self.step: int | None = None
-        self.streak = self.calls = 0
-        self.checked_at: int | None = None
-        self.writes = 0
+        self.streak = self.calls = self.writes = 0
+        self.checked: tuple[int, int] | None = None  # the step, and the incidents until then
         self.passed_over = False
         self.said: tuple[int, str] | None = None
 
-    def is_due(self, step: int, every: int, tensors: Callable[[], list[Tensor]]) -> bool:
-        if step != self.step:
+    def is_due(self, watch: Watch, tensors: Callable[[], list[Tensor]]) -> bool:
+        if (step := watch.counter.rounds) != self.step:
             self.streak = self.streak + 1 if self.step == step - 1 else 1
             self.step, self.calls = step, 0
         self.calls += 1
-        if self.checked_at is None or step - self.checked_at >= every:
+        if self.checked is None or step - self.checked[0] >= watch.every:
             return True
-        if self.streak >= _HABIT:
-            return False
+        if (had_incident := watch.incidents > self.checked[1]) or self.streak >= _HABIT:
+            return had_incident
         before, self.writes = self.writes, sum(_torch.version(t) or 0 for t in tensors())
         return self.calls <= _CALLS_PER_STEP or before != self.writes
 
 
-class CheckpointGuard:
-    def __init__(self, every: int) -> None:
-        self._every = every
-        self._habits = weakref.WeakKeyDictionary[nn.Module | Optimizer, _Habit]()
+_habits = weakref.WeakKeyDictionary[Watch, weakref.WeakKeyDictionary[Owner, _Habit]]()
 
-    def suspect_damage(self) -> None:
-        for habit in self._habits.values():
-            habit.checked_at = None
 
-    def check(
-        self, watch: "Watch", owner: nn.Module | Optimizer, saved: Mapping[str, object] | None
-    ) -> None:
-        """`saved` is what a module's `state_dict` returned, with any prefix."""
-        habit, step = self._habits.setdefault(owner, _Habit()), watch.counter.rounds
-        is_module = isinstance(owner, nn.Module)
-        habit.passed_over = not habit.is_due(step, self._every, watch.state if is_module else list)
-        if habit.passed_over:
-            return
-        habit.checked_at = step
-        if message := _describe(watch, owner, saved):
-            if habit.said != (step, message):
-                kind = "model's" if is_module else "optimizer's"
-                _faults.warn(
-                    f"nancheck: this {kind} state_dict is damaged: {message}. "
-                    "A checkpoint of it cannot resume the run, so keep your last good one.",
-                    to=watch.listener,
-                )
-            habit.said = step, message
+@_torch.compiled_through
+def run_state_dict(original: Callable[..., Any], owner: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Stands in for Module.state_dict. A hook would be copied and pickled with the model."""
+    if thread.in_state_dict:
+        return original(owner, *args, **kwargs)
+    thread.in_state_dict = True  # a module calls its children's
+    try:
+        saved = original(owner, *args, **kwargs)
+        _after_state_dict(owner, saved)
+    finally:
+        thread.in_state_dict = False
+    return saved
 
-    def check_passed_over(self, watch: "Watch") -> None:
-        """Something is being written to a file, beside which a scan costs nothing."""
-        for owner, habit in list(self._habits.items()):
+
+@contained("following an optimizer")
+def follow(optimizer: Optimizer) -> None:
+    if _after_state_dict not in _torch.state_dict_hooks(optimizer).values():
+        hook = optimizer.register_state_dict_post_hook(_after_state_dict)
+        undo_for(optimizer).enter_context(hook)
+
+
+@contained("checking a state_dict")
+def _after_state_dict(owner: Owner, saved: Mapping[str, object]) -> None:
+    if thread.replaying or _torch.is_tracing():
+        return
+    for watch in active_watches():
+        if watch.uses(owner) if isinstance(owner, Optimizer) else _holds_part_of(owner, watch):
+            habit = _habits.setdefault(watch, weakref.WeakKeyDictionary()).setdefault(
+                owner, _Habit()
+            )
+            with ModeHidden():
+                tensors = watch.state if isinstance(owner, nn.Module) else list
+                habit.passed_over = not habit.is_due(watch, tensors)
+                if not habit.passed_over:
+                    _check(watch, habit, owner, saved)
+
+
+@contained("checking a state_dict")
+def before_saving(storage: object) -> None:
+    """torch.save asks this about each storage. Beside writing a file, a scan costs nothing."""
+    for watch in active_watches():
+        for owner, habit in list(_habits.get(watch, {}).items()):
             if habit.passed_over and habit.step == watch.counter.rounds:
-                habit.checked_at = None
-                self.check(watch, owner, None)
+                habit.passed_over = False
+                with ModeHidden():
+                    _check(watch, habit, owner, None)
 
 
-def _describe(
-    watch: "Watch", owner: nn.Module | Optimizer, saved: Mapping[str, object] | None
-) -> str | None:
+def _holds_part_of(module: nn.Module, watch: Watch) -> bool:
+    """Whether the module is in the model, or is a wrapper or container around some of it."""
+    return any(probe and watch in probe.watches for probe in map(probe_of, module.modules()))
+
+
+def _check(watch: Watch, habit: _Habit, owner: Owner, saved: Mapping[str, object] | None) -> None:
+    """`saved` is what a module's `state_dict` returned, with any prefix."""
+    step = watch.counter.rounds
+    habit.checked = step, watch.incidents
+    if (message := _describe(watch, owner, saved)) and habit.said != (step, message):
+        habit.said, kind = (step, message), "model" if isinstance(owner, nn.Module) else "optimizer"
+        _faults.warn(
+            f"nancheck: this {kind}'s state_dict is damaged: {as_text(message)}. "
+            "A checkpoint of it cannot resume the run, so keep your last good one.",
+            to=watch.listener,
+        )
+
+
+def _describe(watch: Watch, owner: Owner, saved: Mapping[str, object] | None) -> str | None:
     if isinstance(owner, nn.Module):
-        found = find_damage(chain(owner.parameters(), owner.buffers()), ())
+        found = find_damage([*owner.parameters(), *owner.buffers()], ())
+        if found and saved is not None:  # some buffers are not persistent
+            keys, own = [f".{clean_name(key)}" for key in saved], names_by_id(owner)
+            found = [d for d in found if any(k.endswith(f".{own[id(d.tensor)]}") for k in keys)]
     else:
         found = [damage for damage in find_damage((), [owner]) if damage.spoils_steps]
-    if not found or watch.model is None:
-        return None
-    if isinstance(owner, nn.Module):
-        keys = [f".{clean_name(key)}" for key in saved or ()]
-        own = names_by_id(owner)
-        if saved is not None:  # some buffers are not persistent
-            found = [d for d in found if any(k.endswith(f".{own[id(d.tensor)]}") for k in keys)]
-    names = names_by_id(watch.model)
-    found = [d for d in found if d.state or id(d.tensor) in names]
-    found = [d for d in found if not _is_deliberate(d, names.get(id(d.tensor)), watch)]
+    names = names_by_id(watch.model) if found and watch.model is not None else {}
+    found = [d for d in found if d.state or not _is_deliberate(d, names.get(id(d.tensor)), watch)]
     if not found:
         return None
     tensor, state, stats = found[0]
-    name = f"`{repr(names[id(tensor)])[1:-1]}`" if id(tensor) in names else "a parameter"
-    holder = f"`{repr(state)[1:-1]}` for {name}" if state else name
+    name = f"`{names[id(tensor)]}`" if id(tensor) in names else "a parameter"
+    holder = f"`{state}` for {name}" if state else name
     others = f", and {len(found) - 1} more of its tensors hold some" if found[1:] else ""
     return f"{stats.nonfinite} of the {stats.numel} values of {holder} are NaN or inf{others}"
 
 
-def _is_deliberate(damage: Damage, name: str | None, watch: "Watch") -> bool:
+def _is_deliberate(damage: Damage, name: str | None, watch: Watch) -> bool:
     """Masks and observers hold inf on purpose, and a buffer may begin as a NaN placeholder."""
-    tensor, state, stats = damage
-    if state is not None:
-        return False
+    tensor, _, stats = damage
+    if name is None:
+        return True  # it is not this model's
     from_the_start = not watch.ledger.has_looked or name in watch.ledger.at_start
     if isinstance(tensor, nn.Parameter):
-        return from_the_start and not (stats.nan or stats.posinf)
-    if stats.nan or "running_" in (name or ""):
-        return name in watch.ledger.at_start and "running_" not in (name or "")
-    return from_the_start or not stats.absmax
+        return from_the_start and _masks.is_mask(stats, over_data=True)
+    if stats.nan or "running_" in name:
+        return name in watch.ledger.at_start and "running_" not in name
+    return _masks.is_mask(stats, stored=True, over_data=from_the_start)

@@ -64,20 +64,12 @@ def run_recording_clamps(
     module: nn.Module, eager: bool, run: Callable[..., Any], args: Any, kwargs: Any
 ) -> Any:
     wanted = eager and not _torch.compiles_callees() and bool(_is_worth_watching(module))
-    was_on = _switch(wanted)
+    was_on = _torch.switch_mode(_mode, wanted)
     try:
         return run(*args, **kwargs)
     finally:
         if was_on != wanted:
-            _switch(was_on)
-
-
-@_torch.never_compiled
-def _switch(on: bool) -> bool:
-    was_on = _torch.remove_mode(_mode)
-    if on:
-        _torch.insert_mode(_mode)
-    return was_on
+            _torch.switch_mode(_mode, was_on)
 
 
 @contained("looking for clamps")

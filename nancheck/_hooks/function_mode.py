@@ -9,17 +9,18 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from nancheck import _torch
-from nancheck._capture.functions import FunctionCall, PassOn, running_function
-from nancheck._capture.recording import MAX_ENTRIES, Recording, Stage, is_scalar
+from nancheck._capture.functions import FunctionCall, running_function
+from nancheck._capture.recording import MAX_ENTRIES, Recording, is_scalar
 from nancheck._capture.sites import locate
-from nancheck._capture.tape import Entry, GradientOf, Kind, ParameterAlias
+from nancheck._capture.tape import Entry, Kind, ParameterAlias
 from nancheck._capture.trees import tensors_in
 from nancheck._faults import contained
-from nancheck._hooks.threads import thread
+from nancheck._hooks.threads import machine, thread
 from nancheck._hooks.uses import Use, use_of
 from nancheck._ops import handover
 from nancheck._ops.pieces import is_plain
-from nancheck._watch import judging
+from nancheck._step.state import Stage
+from nancheck._step.watch import active_watches
 
 
 class _NotingMode(TorchFunctionMode):
@@ -28,12 +29,20 @@ class _NotingMode(TorchFunctionMode):
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        if torch.compiler.is_dynamo_compiling() or thread.recording is None:
+        if torch.compiler.is_dynamo_compiling() or machine.thread.step is None:
             return func(*args, **kwargs)
-        noted = _before(func, args, kwargs)
+        use = use_of(func) if func.__hash__ is not None else Use.IGNORED
+        # Loops over all parameters ask for these, so they take the short way.
+        if use is Use.IGNORED:
+            return func(*args, **kwargs)
+        if use is Use.GETS_GRADIENT:
+            if (gradient := func(*args)) is not None:
+                _name_gradient(args[0], gradient)
+            return gradient
+        noted = _before(func, use, args, kwargs)
         result = func(*args, **kwargs)
         if noted is not None:
-            _after(noted, args, result)
+            _after(*noted, args, result, use in (Use.WRITES, Use.MARKS, Use.SETS_GRADIENT))
         return result
 
 
@@ -43,15 +52,15 @@ _mode = _NotingMode()
 @_torch.never_compiled
 def hide_mode() -> bool:
     """Return whether the mode was on. It never is while one of its own calls is running."""
-    return _torch.remove_mode(_mode)
+    return _torch.switch_mode(_mode, False)
 
 
 @_torch.never_compiled
 def show_mode() -> None:
     """Switch the mode on if there is something for it to note."""
-    recording = open_recording()
+    recording = machine.open_step()
     if recording is not None and recording.outside and recording.calls and not recording.in_graph:
-        _torch.insert_mode(_mode)
+        _torch.switch_mode(_mode, True)
 
 
 class ModeHidden:
@@ -70,17 +79,12 @@ class ModeHidden:
             show_mode()
 
 
-def open_recording() -> Recording | None:
-    recording = thread.recording
-    if recording is not None and recording.stage is Stage.CLOSED:
-        recording = thread.recording = None  # perhaps by another thread
-    return recording
-
-
-def noting_recording() -> Recording | None:
+def _noting_recording() -> Recording | None:
     """The recording that code running here and now belongs in."""
-    recording = open_recording()
+    recording = machine.open_step()
     if recording is None or not recording.outside or thread.busy or thread.runner is not None:
+        return None
+    if _torch.in_backward() or _torch.is_tracing():
         return None
     return recording if len(recording.tape.entries) < MAX_ENTRIES else None
 
@@ -106,8 +110,9 @@ def note_function(recording: Recording, running: FunctionCall) -> bool:
     """Note a differentiable Function as one entry, once. False if its operations count singly."""
     if running.node_number in recording.tape.functions:
         return True
-    if _torch.is_ddp_sink(running.function):
-        running = running._replace(function=PassOn, args=running.args[1:])
+    for adapter in (adapter for watch in recording.snapshots for adapter in watch.adapters):
+        function, args = adapter.stand_in(running.function, running.args)
+        running = running._replace(function=function, args=args)
     if running.function.__module__.startswith(_torch.UNREPEATABLE_MODULES):
         return True
     if not running.is_differentiable():
@@ -120,55 +125,57 @@ def note_function(recording: Recording, running: FunctionCall) -> bool:
     return True
 
 
+@_torch.never_compiled
+def _name_gradient(leaf: Tensor, gradient: Tensor) -> None:
+    if (recording := machine.open_step()) is not None:
+        recording.tape.name_gradient(leaf, gradient)
+
+
 @contained("noting code outside the model")
-def _before(function: Any, args: Any, kwargs: Any) -> tuple[Recording, Use, Entry | None] | None:
-    use = use_of(function)
+def _before(function: Any, use: Use, args: Any, kwargs: Any) -> tuple[Recording, Entry] | None:
     if handover.offers and (use in (Use.WRITES, Use.EXPOSES) or "out" in kwargs):
         handover.withdraw()
-    recording = None if use in (Use.IGNORED, Use.EXPOSES) else noting_recording()
+    recording = None if use is Use.EXPOSES else _noting_recording()
     if recording is None:
         return None
-    if use is Use.GETS_GRADIENT:
-        return recording, use, None
-    if _torch.in_backward() or _torch.is_tracing():
-        return None
+    if use is Use.SETS_GRADIENT and args[1] is None and not recording.log.gradients_seen:
+        return None  # a replay begins with no gradients anyway
     running = running_function(sys._getframe())
     if running is not None and note_function(recording, running):
         return None
     subject = args[0] if args and isinstance(args[0], Tensor) else None
     on_tape = subject is not None and recording.tape.value_of(subject) is not None
-    if use in (Use.LOOKS, Use.TESTS) and on_tape and is_scalar(subject) and args[0].requires_grad:
-        recording.note_look(args[0])
+    looks = use in (Use.LOOKS, Use.TESTS) and on_tape and recording.stage is Stage.FORWARD
+    if looks and is_scalar(subject) and args[0].requires_grad and not recording.is_full():
+        machine.scalar_is_looked_at(recording, *recording.losses_among(args[:1]))
     if use is Use.LOOKS or (use is Use.MARKS and not on_tape):
         return None
     # Picking a batch from a data set would otherwise put the whole data set on the tape.
-    optional = recording.stage is Stage.GRADIENTS or use is Use.LOADS
+    optional = recording.stage is Stage.BACKWARD or use is Use.LOADS
     if optional and not _touches_the_step(recording, args, kwargs):
         return None
     if function is torch.autograd.grad and any(
         isinstance(t, nn.Parameter) for t in tensors_in(args[1:2])
     ):
-        roots = [recording.suspect(t) for t in tensors_in(args[0]) if is_scalar(t)]
-        recording.note_backward([] if recording.scaled else roots, keeps_graph=True)
+        losses = [] if recording.scaled else recording.losses_among(tensors_in(args[0]))
+        machine.gradients_arrive(recording, losses)
     if use is Use.WRITES and args and _is_a_parameter(recording, args[0]):
-        if recording.backwards and not any(w.counter.has_stepped for w in recording.snapshots):
-            judging.judge_without_optimizer(recording, updating=True)
-            return None
-        recording.weights_moved = True
-    return recording, use, recording.new_entry(Kind.OP, function, locate(), args, kwargs)
+        machine.weights_are_written(recording)
+    if recording.stage is Stage.ENDED:
+        return None
+    return recording, recording.new_entry(Kind.OP, function, locate(), args, kwargs)
 
 
 @contained("noting code outside the model")
-def _after(noted: tuple[Recording, Use, Entry | None], args: Any, result: Any) -> None:
-    recording, use, entry = noted
-    if entry is not None:
-        _finish(recording, entry, result, use in (Use.WRITES, Use.MARKS, Use.SETS_GRADIENT))
-        if args and isinstance(args[0], nn.Parameter) and _is_alias(result, args[0]):
-            entry.results[0] = alias = ParameterAlias(entry)
-            recording.tape.name(result, alias)
-    elif result is not None and recording.tape.value_of(result) is None:
-        # A leaf that is no parameter is a copy in a replay, so it is looked up on the tape.
-        recording.tape.name(result, GradientOf(recording.tape.value_of(args[0]) or args[0]))
+def _after(recording: Recording, entry: Entry, args: Any, result: Any, has_effects: bool) -> None:
+    tape, tensors = recording.tape, tensors_in(result)
+    for index, tensor in enumerate(tensors):
+        tape.bind(entry, index, tensor)
+    if tensors or has_effects:
+        tape.append(entry)
+    if args and isinstance(args[0], nn.Parameter) and _is_alias(result, args[0]):
+        entry.results[0] = alias = ParameterAlias(entry)
+        tape.name(result, alias)
 
 
 def _is_alias(result: Any, parameter: Tensor) -> bool:
@@ -176,27 +183,13 @@ def _is_alias(result: Any, parameter: Tensor) -> bool:
     return plain and result.data_ptr() == parameter.data_ptr()
 
 
-def _finish(recording: Recording, entry: Entry, result: Any, has_effects: bool) -> None:
-    tensors = tensors_in(result)
-    for index, tensor in enumerate(tensors):
-        recording.tape.bind(entry, index, tensor)
-    if tensors or has_effects:
-        recording.tape.append(entry)
-
-
 @contained("noting code outside the model")
 def _before_whole(
     kind: Kind, function: Callable[..., Any], args: Any, kwargs: Any
 ) -> tuple[Recording, Entry] | None:
-    recording = noting_recording()
-    if recording is None or _torch.in_backward() or _torch.is_tracing():
+    if (recording := _noting_recording()) is None:
         return None
     return recording, recording.new_entry(kind, function, locate(), args, kwargs)
-
-
-@contained("noting code outside the model")
-def _after_whole(noted: tuple[Recording, Entry], result: Any) -> None:
-    _finish(*noted, result, has_effects=True)
 
 
 @_torch.compiled_through
@@ -208,7 +201,7 @@ def run_as_one_entry(
     stand_in: tuple[Callable[..., Any], tuple[Any, ...]] | None = None,
 ) -> Any:
     """Run a function with the mode off. A replay runs `stand_in` in its place, if given."""
-    if thread.recording is None or thread.busy or thread.runner is not None:
+    if machine.thread.step is None or thread.busy or thread.runner is not None:
         return function(*args, **kwargs)
     with ModeHidden():
         noted = _before_whole(kind, *((*stand_in, {}) if stand_in else (function, args, kwargs)))
@@ -218,5 +211,17 @@ def run_as_one_entry(
         finally:
             thread.busy = False
         if noted is not None:
-            _after_whole(noted, result)
+            _after(*noted, (), result, True)
         return result
+
+
+def run_swap_tensors(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Stands in for torch.utils.swap_tensors, which refuses a tensor with a weak reference."""
+    handover.withdraw()
+    with ModeHidden():
+        for watch in active_watches():
+            machine.gradients_may_change(watch)
+        for recording in machine.steps_of(active_watches()):
+            for tensor in (*args, *kwargs.values()):
+                recording.tape.forget(tensor)
+        return original(*args, **kwargs)

@@ -6,26 +6,23 @@ graph is the same on every step, so a sweep of a compiled model records no furth
 
 import itertools
 import weakref
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from nancheck import _torch
 
-if TYPE_CHECKING:
-    from nancheck._hooks.probes import Probe
-
 INPUT, OUTPUT, GRADIENT, BEGIN_TRAINING, BEGIN_INFERENCE, END = range(6)
 
-probes = weakref.WeakValueDictionary[int, "Probe"]()
+modules = weakref.WeakValueDictionary[int, nn.Module]()
 _numbers = itertools.count()
 
 
-def new_key(probe: "Probe") -> Tensor:
+def new_key(module: nn.Module) -> Tensor:
     """A tensor, since Dynamo would compile a frame again for each block's constant."""
     number = next(_numbers)
-    probes[number] = probe
+    modules[number] = module
     with _torch.without_torch_function(), torch.inference_mode(False):
         return torch.tensor(number, device="cpu")
 

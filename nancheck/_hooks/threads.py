@@ -1,11 +1,7 @@
-"""Where each thread stands in a step.
+"""Where each thread stands in nancheck's hooks, and the one machine that they all send events to.
 
-Only forward code consults this. Backward may run on autograd's own threads, so its hooks hold their
-log directly, and the calls that checkpointing repeats there are known by `_torch.in_backward`.
-
-Each device has such a thread, so they take turns. A hook holds its log's `turn`. An update in
-backward holds that of each of its watches, oldest first, and then the log's. Other updates hold
-none, since they may replay or wait for other ranks.
+Only forward code consults `thread`. Backward may run on autograd's own threads, so its hooks hold
+their log directly, and the calls that checkpointing repeats there are known by `in_backward`.
 """
 
 import os
@@ -13,34 +9,43 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from typing import cast
 
 from nancheck import _torch
-
-if TYPE_CHECKING:
-    from nancheck._capture.recording import Recording
-    from nancheck._capture.tape import Call
-    from nancheck._hooks.probes import Runner
-    from nancheck._hooks.updates import Update
-    from nancheck._step.records import RecordLog
+from nancheck._capture.recording import Recording
+from nancheck._capture.tape import Call
+from nancheck._hooks.runner import Runner
+from nancheck._step.machine import Machine
+from nancheck._step.records import RecordLog
+from nancheck._step.state import Run
+from nancheck._step.verdict import start_reading
+from nancheck._step.watch import Watch
 
 
 class _Thread(threading.local):
-    runner: "Runner | None" = None  # inside a call of a watched module
-    graph_call: "tuple[Recording, Call] | None" = None  # the same, in a larger compiled graph
-    recording: "Recording | None" = None  # between a call with gradients and the update
-    update: "Update | None" = None  # inside an optimizer's or a scaler's step
-    early_log: "RecordLog | None" = None  # checks made before the step began
+    runner: Runner | None = None  # inside a call of a watched module
+    graph_call: tuple[Recording, Call] | None = None  # the same, in a larger compiled graph
+    early_log: RecordLog | None = None  # checks made before the step began
     busy = False  # inside something that the tape holds as a whole, or inside a replay
     replaying = False
     in_state_dict = False
 
 
-thread = _Thread()
+def _new_recording(run: Run) -> Recording:
+    log, thread.early_log = thread.early_log, None
+    return Recording(cast("Watch", run), log)
+
+
+def forget_this_thread() -> None:
+    vars(thread).clear()
+    vars(machine.thread).clear()
+
+
+thread, machine = _Thread(), Machine(_new_recording, start_reading)
 
 if hasattr(os, "register_at_fork"):
     # A data loader's worker must not go on noting its parent's step.
-    os.register_at_fork(after_in_child=lambda: vars(thread).clear())
+    os.register_at_fork(after_in_child=forget_this_thread)
 
 
 class _Traffic:

@@ -4,6 +4,8 @@ import enum
 from functools import lru_cache
 from typing import Any
 
+from nancheck import _torch
+
 
 class Use(enum.Enum):
     COMPUTES = enum.auto()
@@ -37,6 +39,7 @@ _USE_BY_NAME = {name: use for use, names in _USES.items() for name in names.spli
 
 
 @lru_cache(maxsize=4096)
+@_torch.never_compiled
 def use_of(function: Any) -> Use:
     name = getattr(function, "__name__", "")
     if name in ("__get__", "__set__", "__delete__"):

@@ -1,5 +1,7 @@
 """Puts a wrapper in the place of a function or method, and takes it out again."""
 
+import inspect
+import threading
 import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -13,22 +15,47 @@ from nancheck import _torch
 Around = Callable[..., Any]  # takes the original, then the original's arguments
 _ORIGINAL = "_nancheck_original"
 
+_met = weakref.WeakKeyDictionary[Any, ExitStack]()
 
-def wrapper_of(
-    original: Callable[..., Any], around: Around, *, ends_graph: bool = False
-) -> Callable[..., Any]:
+
+class Shared:
+    """Changes that are made for their first user, and undone when the last one leaves."""
+
+    def __init__(self, change: Callable[[ExitStack], object]) -> None:
+        self._change, self._undo = change, ExitStack()
+        self._users, self._lock = 0, threading.RLock()
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._users:
+                self._change(self._undo)
+            self._users += 1
+
+    def __exit__(self, *exception: object) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                self._undo.close()
+
+
+def undo_for(owner: object) -> ExitStack:
+    """For changes to an optimizer or a scaler that a step has met. It must not hold its owner."""
+    return _met.setdefault(owner, ExitStack())
+
+
+def undo_all_met() -> None:
+    while _met:
+        _met.popitem()[1].close()
+
+
+@_torch.compiled_through
+def _call(around: Around, ends_graph: bool, original: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Dynamo traces straight through to the original. With `ends_graph`, it leaves the graph."""
-
-    @_torch.compiled_through
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        if is_dynamo_compiling():
-            if ends_graph:
-                _torch.leave_graph()
-            return original(*args, **kwargs)
-        return around(original, *args, **kwargs)
-
-    vars(wraps(original)(wrapper))[_ORIGINAL] = original
-    return wrapper
+    if is_dynamo_compiling():
+        if ends_graph:
+            _torch.leave_graph()
+        return original(*args, **kwargs)
+    return around(original, *args, **kwargs)
 
 
 def original_of(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -37,49 +64,52 @@ def original_of(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def replace(undo: ExitStack, owner: Any, name: str, replacement: Any) -> None:
-    missing = object()
-    original = vars(owner).get(name, missing)
+    original = inspect.getattr_static(owner, name)
     setattr(owner, name, replacement)
 
     def restore() -> None:
-        if vars(owner).get(name) is not replacement:
-            return  # somebody wrapped it in turn; with no watch left, ours does nothing
-        if original is missing:
-            delattr(owner, name)
-        else:
+        # Otherwise somebody has wrapped it in turn. With no watch left, ours does nothing.
+        if vars(owner).get(name) is replacement:
             setattr(owner, name, original)
 
     undo.callback(restore)
 
 
-def wrap(
-    undo: ExitStack, owner: Any, name: str, around: Around, *, ends_graph: bool = False
-) -> None:
-    replace(undo, owner, name, wrapper_of(getattr(owner, name), around, ends_graph=ends_graph))
+def wrap(undo: ExitStack, owner: Any, name: str, around: Around, ends_graph: bool = False) -> None:
+    original = getattr(owner, name)
+
+    @_torch.compiled_through
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        return _call(around, ends_graph, original, *args, **kwargs)
+
+    vars(wraps(original)(wrapper))[_ORIGINAL] = original
+    is_static = isinstance(inspect.getattr_static(owner, name), staticmethod)
+    replace(undo, owner, name, staticmethod(wrapper) if is_static else wrapper)
 
 
 class _Method:
     """A wrapped method on one object. Copies and pickles of the object get the plain one."""
 
-    def __init__(self, owner: object, name: str, wrapper: Callable[..., Any]) -> None:
-        self._owner, self._name, self._wrapper = weakref.ref(owner), name, wrapper
+    def __init__(self, owner: object, name: str, around: Around, ends_graph: bool) -> None:
+        self._owner = weakref.ref(owner)  # a model that is dropped takes its watch with it
+        self._name, self._around, self._ends_graph = name, around, ends_graph
 
+    @_torch.compiled_through
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._wrapper(self._owner(), *args, **kwargs)
+        owner = self._owner()
+        original = getattr(type(owner), self._name)
+        return _call(self._around, self._ends_graph, original, owner, *args, **kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return getattr, (self._owner(), self._name)
 
+    def remove(self) -> None:
+        if (owner := self._owner()) is not None and vars(owner).get(self._name) is self:
+            del vars(owner)[self._name]
+
 
 def wrap_method(
-    undo: ExitStack, owner: object, name: str, around: Around, *, ends_graph: bool = False
+    undo: ExitStack, owner: object, name: str, around: Around, ends_graph: bool = False
 ) -> None:
-    wrapper = wrapper_of(getattr(type(owner), name), around, ends_graph=ends_graph)
-    method = vars(owner)[name] = _Method(owner, name, wrapper)
-    reference = weakref.ref(owner)  # a model that is dropped takes its watch with it
-
-    def restore() -> None:
-        if (alive := reference()) is not None and vars(alive).get(name) is method:
-            del vars(alive)[name]
-
-    undo.callback(restore)
+    method = vars(owner)[name] = _Method(owner, name, around, ends_graph)
+    undo.callback(method.remove)

@@ -6,6 +6,7 @@ import numpy as np
 
 from nancheck import _torch
 from nancheck._faults import contained
+from nancheck._hooks.threads import machine
 from nancheck._incident import Incident
 from nancheck._measures.catalog import Catalog, ModuleLayout
 from nancheck._measures.history import History, Mark, Points
@@ -19,8 +20,9 @@ from nancheck._measures.updates import Updates
 from nancheck._measures.values import headroom, limit_of
 from nancheck._measures.variances import Variances
 from nancheck._measures.warning import Warner
+from nancheck._ops.table import read_records
+from nancheck._step.harm import Observation
 from nancheck._step.watch import Settings, Watch
-from nancheck._watch.observation import Observation
 from nancheck._wording import count, number
 
 _ROOT = "__root__"  # the model's own name in a key
@@ -72,9 +74,7 @@ class Measures:
                     self._look_closer(watch, observation, layout, sweep)
             if self._limits.next_sweep is not None and now + 1 >= self._limits.next_sweep:
                 self._limits.next_sweep = None
-                watch.ask_for_sweep()
-            if self._variances.arriving is not None:
-                self._variances.collect(wait=False)
+                machine.ask_for_sweep(watch)
 
     def _look_closer(
         self, watch: Watch, observation: Observation, layout: ModuleLayout, sweep: bool
@@ -86,7 +86,8 @@ class Measures:
             note_losses(ranges.lost, layout, records, log.faint)
             backward = self._catalog.module_layout(watch, log.gradients)
             shares = note_losses(ranges.lost_gradients, backward, records, log.faint)
-            self._variances.check(watch, wait=False)
+            buffers, slots = observation.buffers.get(watch, ([], slice(0)))
+            self._variances.check(buffers, records[slots])
             if not failed:
                 self._underflow.check(watch, observation, backward, shares)
                 if (column := self._swallowed.check(observation)) is not None:
@@ -99,7 +100,8 @@ class Measures:
     @contained("measuring one last time")
     def finish(self, watch: Watch) -> None:
         with self._lock, np.errstate(all="ignore"):
-            self._variances.check(watch, wait=True)
+            buffers = watch.buffers.all()
+            self._variances.check(buffers, read_records([buffer.tensor for buffer in buffers]))
 
     def _time_of(self, watch: Watch, step: int, observation: Observation) -> int:
         if self._trains:

@@ -7,7 +7,7 @@ import numpy as np
 from nancheck._measures.catalog import ParameterLayout
 from nancheck._measures.values import Floats
 from nancheck._ops.record import ABSMAX, MAX, NAN, NONFINITE, NORM
-from nancheck._watch.observation import Observation
+from nancheck._step.harm import Observation
 
 # Each call into numpy costs an ordinary step more than all the arithmetic does.
 _NONFINITE_AND_NORM = slice(NONFINITE, NORM + 1, NORM - NONFINITE)

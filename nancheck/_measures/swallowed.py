@@ -9,22 +9,22 @@ import torch
 
 from nancheck import _masks
 from nancheck import _wording as wording
-from nancheck._capture.recording import Recording
 from nancheck._capture.sites import Site
 from nancheck._measures.catalog import Catalog
 from nancheck._measures.norms import loss_of
 from nancheck._measures.values import limit_of
 from nancheck._measures.warning import Warner
 from nancheck._ops.record import NAN, NEGINF, NONFINITE, POSINF, Records, Stats, from_row
+from nancheck._step.harm import Observation
 from nancheck._step.records import Clamp, Measured, Role, Visit
-from nancheck._watch.observation import Observation
+from nancheck._step.state import Step
 
 _MAX_REPLAYS = 16
 
 # Its site, its operation, the largest input, the result, and the type of that.
 Overflow = tuple[Site, str | None, float, Stats, torch.dtype]
 # Replays a step's forward pass. None if it cannot.
-OverflowsIn = Callable[[Recording], list[Overflow] | None]
+OverflowsIn = Callable[[Step], list[Overflow] | None]
 
 
 def _outermost_slots(observation: Observation, role: Role) -> list[int]:
@@ -94,7 +94,7 @@ class Swallowed:
             limit = limit_of(dtype)
             size = _masks.finite_magnitudes(records[[slot]], np.array([limit]))[0]
             negative = record[NEGINF] and not shown[:, NEGINF].any()
-            firm = bool(record[POSINF] or negative) and size > _masks.HUGE * limit
+            firm = bool(record[POSINF] or negative) and size > _masks.NEAR_OVERFLOW * limit
             # In float16, a NaN is most often what became of an overflow.
             cleaned = clamp is not None and dtype == torch.float16 and not given[NAN]
             unexplained = (record[POSINF] and not given[POSINF]) or (cleaned and record[NAN])

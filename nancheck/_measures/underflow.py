@@ -7,15 +7,15 @@ import numpy as np
 import numpy.typing as npt
 import torch
 
-from nancheck._capture.recording import Recording
 from nancheck._measures.catalog import Catalog, ModuleLayout
 from nancheck._measures.norms import loss_of
 from nancheck._measures.values import HALF_LIMIT, Floats, floor_of
 from nancheck._measures.warning import Warner
 from nancheck._ops.record import ABSMAX, NONFINITE, NORM, NUMEL, ZEROS, Records
+from nancheck._step.harm import Observation
 from nancheck._step.records import Measured
+from nancheck._step.state import Step
 from nancheck._step.watch import Watch
-from nancheck._watch.observation import Observation
 from nancheck._wording import count, listing, number
 
 _FLOOR = floor_of(torch.float16)
@@ -29,7 +29,7 @@ _FACTORS = (2.0**24, 2.0**48, 2.0**15, 2.0**8)
 _MAX_LOOKS = 4
 
 # Replays a step with its loss multiplied by a factor, for the modules' gradients.
-GradientsAt = Callable[[Recording, float], tuple[list[Measured], Records] | None]
+GradientsAt = Callable[[Step, float], tuple[list[Measured], Records] | None]
 
 
 class Underflow:
@@ -66,7 +66,7 @@ class Underflow:
             self._lost.update(dict.fromkeys(revived, 1.0))
             lost, factor = {**lost, **dict.fromkeys(revived, 1.0)}, better or factor
         if lost and factor is not None:
-            self._warn(lost, factor, observation.recording.scale)
+            self._warn(lost, factor, observation.recording.log.scale)
 
     def _revive(
         self, watch: Watch, observation: Observation, blanks: set[int], weak: set[int]
@@ -134,7 +134,7 @@ def _saving_factor(
     largest = float(rows[layout.half, ABSMAX].max())
     if live is not None and len(live.gradients):
         # Under autocast, weights' gradients are computed in float16 too.
-        rescale = (live.recording.scale or 1.0) / live.divisor
+        rescale = (live.recording.log.scale or 1.0) / live.divisor
         largest = max(largest, float(live.gradients[:, ABSMAX].max()) * rescale)
     typical = rows[wanted, NORM] / np.sqrt(rows[wanted, NUMEL])
     return _SAFE / float(typical.min()), _CEILING / largest

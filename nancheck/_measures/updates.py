@@ -5,8 +5,8 @@ import math
 from nancheck._measures.catalog import Catalog
 from nancheck._measures.norms import Norms
 from nancheck._measures.series import Curve
+from nancheck._step.harm import Observation
 from nancheck._step.watch import Watch
-from nancheck._watch.observation import Observation
 
 
 class Updates:
@@ -24,7 +24,7 @@ class Updates:
         """Return this optimizer's part, unless it has none of the model's parameters."""
         if step != self._step:
             self._step, self._parts = step, {}
-        self.scale = observation.recording.scale
+        self.scale = observation.recording.log.scale
         if self.scale is not None:
             self.scales.put(step, self.scale)
         if observation.skipped:

@@ -6,9 +6,7 @@ from nancheck import _wording as wording
 from nancheck._measures.catalog import Catalog
 from nancheck._measures.warning import Warner
 from nancheck._ops.record import MIN, Records
-from nancheck._ops.table import Table
 from nancheck._step.buffers import Buffer
-from nancheck._step.watch import Watch
 
 _VARIANCE = re.compile(r"(running|moving|ema)_?var(iance)?$")
 
@@ -17,29 +15,10 @@ class Variances:
     def __init__(self, catalog: Catalog, warner: Warner) -> None:
         self._catalog, self._warner = catalog, warner
         self._warned: set[str] = set()
-        self.arriving: tuple[list[str], Table] | None = None  # from a device
 
-    def check(self, watch: Watch, *, wait: bool) -> None:
-        """In a table of its own, since calls in evaluation mode record no buffers."""
-        if self.arriving is not None and not wait:
-            return
-        if buffers := list(filter(self._is_variance, watch.buffers.all())):
-            table = Table(len(buffers))
-            table.write_many([buffer.tensor for buffer in buffers])
-            self.arriving = [buffer.name for buffer in buffers], table
-            self.collect(wait=wait)
-
-    def collect(self, *, wait: bool) -> None:
-        if self.arriving is not None and (wait or self.arriving[1].ready()):
-            (names, table), self.arriving = self.arriving, None
-            self._judge(names, table.read())
-
-    def _is_variance(self, buffer: Buffer) -> bool:
-        named = _VARIANCE.search(buffer.key) and buffer.name not in self._warned
-        return bool(named) and self._catalog.measures(buffer.name)
-
-    def _judge(self, names: list[str], records: Records) -> None:
-        negative = (records[:, MIN] < 0).nonzero()[0].tolist()
+    def check(self, buffers: list[Buffer], records: Records) -> None:
+        names = [buffer.name for buffer in buffers]
+        negative = [i for i in (records[:, MIN] < 0).nonzero()[0] if self._is_variance(buffers[i])]
         if not negative:
             return
         first, *others = (names[index] for index in negative)
@@ -56,3 +35,7 @@ class Variances:
             "if it came with a checkpoint, or from averaging weights, estimate it again, "
             "for example with torch.optim.swa_utils.update_bn",
         )
+
+    def _is_variance(self, buffer: Buffer) -> bool:
+        named = _VARIANCE.search(buffer.key) and buffer.name not in self._warned
+        return bool(named) and self._catalog.measures(buffer.name)

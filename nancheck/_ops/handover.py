@@ -46,7 +46,7 @@ def take(gradients: Sequence[Tensor], *, sees_all_writes: bool) -> Tensor | None
 def offer_clip(covered: Sequence[Tensor], norm: Tensor, limit: float) -> None:
     """`covered` are parameters or their gradients."""
     for taker in takers:
-        taker.clips.note(covered, norm, limit)
+        taker.note_clip(covered, norm, limit)
 
 
 def withdraw() -> None:

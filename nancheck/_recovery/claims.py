@@ -25,22 +25,20 @@ class Claim(NamedTuple):
     models: tuple[int, ...]  # that it concerns, numbered among those in the step
 
 
-def claim_of(harm: Harm, incident: Incident, rank: int, models: tuple[int, ...]) -> Claim:
-    lateness, unexplained = _ORDER.index(incident.phase), harm.finding.origin is None
-    return Claim(not _is_first_hand(harm), lateness, unexplained, rank, incident, models)
+def claim_of(
+    harm: Harm, finding: Finding, incident: Incident, rank: int, models: tuple[int, ...]
+) -> Claim:
+    lateness, unexplained = _ORDER.index(incident.phase), finding.origin is None
+    return Claim(not _is_first_hand(harm, finding), lateness, unexplained, rank, incident, models)
 
 
 @contained("looking for the rank of birth")
-def _is_first_hand(harm: Harm) -> bool:
-    finding: Finding = harm.finding
+def _is_first_hand(harm: Harm, finding: Finding) -> bool:
     if finding.state is not None and finding.damage and harm.sign not in (Sign.STATE, Sign.UPDATE):
-        return bool(find_damage([finding.state], ())) or not _is_a_shard(harm, finding)
+        is_a_shard = any(w.whole and id(finding.state) in w.whole.parameters for w in harm.steps)
+        return bool(find_damage([finding.state], ())) or not is_a_shard
     own = harm.sign not in (Sign.GRADIENT, Sign.SKIP) or finding.origin is not None
     return own or evidence.records_hold_a_spoiled_value(harm)
-
-
-def _is_a_shard(harm: Harm, finding: Finding) -> bool:
-    return any(id(finding.state) in watch.unsharded for watch in harm.steps)
 
 
 def note_on_other_ranks(best: Claim, claims: list[Claim]) -> str | None:

@@ -5,11 +5,12 @@ import os
 import torch
 from torch import Tensor
 
-from nancheck import _faults, _torch
+from nancheck import _faults
+from nancheck._capture.recording import notes_of
 from nancheck._capture.savepoint import Savepoint, size_of
 from nancheck._ops.pieces import is_plain
-from nancheck._step.buffers import Buffer, Vacancy
-from nancheck._step.harm import Scene
+from nancheck._step.buffers import Buffer
+from nancheck._step.harm import Verdict
 from nancheck._step.watch import Watch
 
 # No update can damage a frozen parameter, and a large frozen base would dwarf what is trained.
@@ -37,7 +38,7 @@ class Snapshots:
         self._savepoint: Savepoint | None = None
         self._absence = "no sweep has found the state healthy yet" if limit else "snapshot_bytes=0"
         self._due = 0  # in rounds
-        self._buffers: list[Buffer | Vacancy] = []
+        self._buffers: list[Buffer] = []
 
     @property
     def absence(self) -> str | None:
@@ -49,28 +50,32 @@ class Snapshots:
     def make_due(self) -> None:
         self._due = 0
 
-    def take(self, watch: Watch, scene: Scene) -> None:
+    def take(self, watch: Watch, verdict: Verdict) -> None:
         self._due = watch.counter.rounds + self._every
         if watch.ledger.explained:
             return  # an incident that was only warned of has left damage
         optimizers = watch.known_optimizers()
         tensors = worth_keeping(watch.trained_parameters())
         tensors += [b.tensor for b in watch.buffers.all() if is_plain(b.tensor)]
-        tensors += [] if scene.scaler is None else _torch.scaler_state(scene.scaler)
-        # This step's forward has already changed the buffers.
-        pairs = scene.recording.buffers_before(watch) if scene.recording else []
+        tensors += [] if verdict.adapter is None else verdict.adapter.state()
+        recording = notes_of(verdict.recording)  # whose forward has already changed the buffers
+        pairs, before = recording.buffers_before(watch), recording.snapshot_of(watch)
         old, self._savepoint = self._savepoint, None
         if (size := size_of(tensors, optimizers)) > self._limit:
-            self._give_up(watch, f"it takes {size} bytes, and snapshot_bytes={self._limit}")
+            self._absence, self._limit = (
+                f"it takes {size} bytes, and snapshot_bytes={self._limit}",
+                0,
+            )
+            message = f"nancheck keeps no snapshot, so it cannot roll back: {self._absence}."
+            _faults.warn(message, to=watch.listener)
             return
         self._absence = "taking the last one failed"
         self._savepoint = Savepoint(
             pairs + [(t, t) for t in tensors], optimizers, on_host=True, reusing=old
         )
-        before = scene.recording.snapshots.get(watch) if scene.recording else None
-        earlier: list[Buffer | Vacancy] = [*before.buffers, *before.vacancies] if before else []
+        earlier = [*before.buffers, *before.vacancies] if before else []
         self._buffers = list({b.name: b for b in [*watch.buffers.all(), *earlier]}.values())
-        self.step = scene.steps[watch]
+        self.step = verdict.steps[watch]
 
     def release(self) -> None:
         self._savepoint, self._buffers, self._limit = None, [], 0
@@ -80,9 +85,3 @@ class Snapshots:
             self._savepoint.restore()
             for buffer in self._buffers:
                 buffer.put_back()
-
-    def _give_up(self, watch: Watch, reason: str) -> None:
-        self._absence, self._limit = reason, 0
-        _faults.warn(
-            f"nancheck keeps no snapshot, so it cannot roll back: {reason}.", to=watch.listener
-        )

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 
 from nancheck._diagnosis.finding import Fault, Finding
+from nancheck._wording import keep_call
 
 _ADVICE = {
     Fault.LOG_OF_ZERO: "take the logarithm of logits with `logsigmoid` or `log_softmax`, "
@@ -52,10 +53,6 @@ _ADVICE = {
     Fault.BAD_UPDATE: "check that the learning rate is finite, and that the optimizer adds an eps "
     "to whatever it divides by",
 }
-
-
-def keep_call(names: Sequence[str]) -> str:
-    return f"nancheck.keep_float32(model, {list(names)!r})"
 
 
 def advice_for(finding: Finding, to_keep: Sequence[str] = ()) -> str | None:

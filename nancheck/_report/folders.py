@@ -46,7 +46,7 @@ class Archive:
         self._first: Path | None = None
 
     def save(
-        self, incident: Incident, harm: Harm, watch: Watch, history: Callable[[], Any] | None
+        self, incident: Incident, harm: Harm, watch: Watch, history: Callable[[], Any]
     ) -> None:
         now = datetime.now(timezone.utc)
         where = f"step{incident.step}-rank{'X' if incident.rank is None else incident.rank}"
@@ -62,7 +62,7 @@ class Archive:
             "report": str(incident),
             "not_replayable": absence,
         }
-        recent = _history(history)
+        recent = _faults.contained("saving the history")(history)()
         with self._complaining(watch, "report"), self._all_or_nothing(folder) as scratch:
             text = f"{incident}\n".encode(errors="backslashreplace")
             (scratch / "report.txt").write_bytes(text)
@@ -121,11 +121,6 @@ def _encoded(
     except NotSaved as reason:
         _faults.warn(f"nancheck saves no tensors for this incident: {reason}.", to=watch.listener)
         return None, str(reason)
-
-
-@_faults.contained("saving the history")
-def _history(history: Callable[[], Any] | None) -> Any:
-    return None if history is None else history()
 
 
 def folder_of(path: Path) -> Path:

@@ -3,11 +3,10 @@
 from torch import Tensor, nn
 
 from nancheck._inventory import clean_name
-from nancheck._step.watch import Watch
 
 
 class Names:
-    def __init__(self, model: Watch | nn.Module | None) -> None:
+    def __init__(self, model: nn.Module | None) -> None:
         named = () if model is None else model.named_modules()
         self._modules = {module: clean_name(name) for name, module in named}
         self._tensors: dict[int, tuple[str, nn.Module]] = {}

@@ -62,9 +62,9 @@ class Decoder:
 
     def harm(self, step: int) -> Harm:
         document, recording = self._document, self._recording
-        recording.join(self._watch, copy_buffers=True)
+        recording.include(self._watch, copy_buffers=True)
         recording.outside = bool(document["outside"])
-        recording.scale = None if document["scale"] is None else to_float(document["scale"])
+        recording.log.scale = None if document["scale"] is None else to_float(document["scale"])
         for saved in document["entries"]:
             if (entry := self._read_entry(saved)) is not None:
                 recording.tape.append(entry)

@@ -15,12 +15,11 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd import Function
-from torch.nn.utils import clip_grad
 
 from nancheck import _torch
-from nancheck._capture.functions import subclasses
-from nancheck._hooks.backward import divide_gradients, multiply_by_scale
+from nancheck._capture.stand_ins import divide_gradients, multiply_by_scale
 from nancheck._hooks.wrapping import original_of
+from nancheck._inventory import subclasses
 
 _FACTORIES = (
     "arange as_tensor empty eye full linspace logspace normal ones rand randint randn randperm "
@@ -52,8 +51,9 @@ def _functions_by_name() -> dict[str, Callable[..., Any]]:
         "scale": multiply_by_scale,
         "unscale": divide_gradients,
         "clear": _clear_gradients,
-        "total_norm": getattr(clip_grad, _torch.CLIP_HELPERS[0]),
-        "clip_with_norm": getattr(clip_grad, _torch.CLIP_HELPERS[1]),
+        "total_norm": torch.nn.utils.get_total_norm,
+        "clip_with_norm": torch.nn.utils.clip_grads_with_norm_,
+        "multiply_each": _torch.foreach_mul_,
     }
     allowed = (name for name in found if name and not any(word in name for word in _BARRED))
     return {name: original_of(found[name]) for name in allowed}

@@ -12,11 +12,11 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from nancheck import _torch
+from nancheck._capture.recording import notes_of
 from nancheck._capture.tape import Call, Entry, Given, GradientOf, Kind, State, Value
 from nancheck._capture.trees import attributes_of, is_object
 from nancheck._files import Format, from_float, write_json
 from nancheck._gradients import parameters_of
-from nancheck._hooks.wrapping import original_of
 from nancheck._inventory import named_state
 from nancheck._ops.pieces import is_plain
 from nancheck._report import step_names
@@ -75,7 +75,7 @@ class StepSaver:
             with _torch.without_torch_function():
                 copies = [tensor.detach().to("cpu", copy=True) for tensor in encoder.tensors]
             with (folder / "tensors.pt").open("wb") as file:
-                original_of(torch.save)(copies, file)
+                torch.save(copies, file)
             write_json(folder / "step.json", document)
 
         return write
@@ -103,8 +103,9 @@ class _Encoder:
         self._foreign: dict[int, int] = {}
 
     def step(self, harm: Harm) -> dict[str, Any]:
-        recording, state = harm.recording, dict(self._state)
-        before = recording.snapshots.get(self._watch) if recording else None
+        recording, state = notes_of(harm.recording) if harm.recording else None, dict(self._state)
+        before = recording.snapshot_of(self._watch) if recording else None
+        whole = {} if self._watch.whole is None else self._watch.whole.parameters
         for buffer, copy in zip(before.buffers, before.copies, strict=True) if before else ():
             self._state_names[id(buffer.tensor)] = buffer.name
             state[buffer.name] = copy
@@ -113,7 +114,7 @@ class _Encoder:
             "sign": harm.sign.name,
             "vacant": vacant,
             "state": {
-                name: self._tensor(self._watch.unsharded.get(id(tensor), tensor))
+                name: self._tensor(whole.get(id(tensor), tensor))
                 for name, tensor in state.items()
                 if name not in vacant
             },
@@ -129,7 +130,7 @@ class _Encoder:
         return document | {
             "outside": recording.outside,
             "on_accelerator": bool(self._watch.devices),
-            "scale": None if recording.scale is None else from_float(recording.scale),
+            "scale": None if harm.scale is None else from_float(harm.scale),
             "entries": entries,
             "given": self._given,
             "value": self._values.get(harm.value) if harm.value else None,

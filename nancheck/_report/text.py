@@ -4,30 +4,45 @@ import linecache
 import math
 import os
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 from torch import nn
 
 from nancheck import _wording as say
-from nancheck._diagnosis.cure import modules_to_keep
 from nancheck._diagnosis.finding import Fault, Finding, Sighting
 from nancheck._diagnosis.origin import Origin, Place, Source
 from nancheck._incident import Incident
 from nancheck._ops.record import from_row
 from nancheck._report.advice import advice_for
 from nancheck._report.names import Names
-from nancheck._step.damage import find_damage
 from nancheck._step.harm import Harm, Sign
+from nancheck._step.ranks import own_rank
 from nancheck._step.records import Role
 from nancheck._step.watch import Watch
-from nancheck._watch.groups import own_rank
 
 _MAX_SOURCE = 160
+_FAILED = "nancheck failed to say more"
 _LIMITED = (Fault.OVERFLOW, Fault.GRADIENT_OVERFLOW, Fault.SMALL_DIVISOR)
 
 
-def build_incident(harm: Harm, finding: Finding, watch: Watch, restores: bool) -> Incident:
-    names = Names(watch)
+class Restored(NamedTuple):
+    """What undoing the step achieves."""
+
+    buffers: bool
+    earlier_updates_stay: bool
+    weights_are_damaged: bool
+
+
+def build_incident(
+    harm: Harm,
+    finding: Finding,
+    watch: Watch,
+    restored: Restored | None = None,
+    done: str | None = None,
+) -> Incident:
+    """`done` says what was done about it, such as skipping the step."""
+    names = Names(watch.model)
     module = finding.site.module
     in_optimizer = finding.phase == "optimizer" or (finding.damage and finding.damage[0].state)
     if finding.state is not None and not in_optimizer:
@@ -35,21 +50,15 @@ def build_incident(harm: Harm, finding: Finding, watch: Watch, restores: bool) -
     step = harm.steps[watch]
     if finding.first_skip is not None:
         step -= next(iter(harm.steps.values())) - finding.first_skip
-    facts = _facts(finding, names, watch)
-    notes = [*facts, *_samples(finding), *finding.notes, *_reach(harm, step, watch, restores)]
-    notes += [finding.outcome] if finding.outcome else []
-    advice = advice_for(finding, _names_to_keep(harm, finding, watch, names))
+    notes = [*_facts(finding, names, watch), *_samples(finding), *finding.notes]
+    notes += [*_reach(harm, watch, restored), *filter(None, [done])]
+    to_keep = [name for kept in finding.to_keep if (name := names.module(kept)) is not None]
+    advice = advice_for(finding, to_keep if len(to_keep) == len(finding.to_keep) else [])
     return _incident(finding, names, module, step, notes, advice)
 
 
-def _names_to_keep(harm: Harm, finding: Finding, watch: Watch, names: Names) -> list[str]:
-    if names.module(finding.site.module) is None:
-        return []
-    if finding.to_keep is None:  # it takes two replays, and a report is built more than once
-        modules = [module for _, module in watch.named_modules()]
-        finding.to_keep = modules_to_keep(harm, finding, modules) or []
-    known = [name for module in finding.to_keep if (name := names.module(module)) is not None]
-    return known if len(known) == len(finding.to_keep) else []
+def bare_incident(finding: Finding, step: int) -> Incident:
+    return _incident(Finding(finding.phase), Names(None), None, step, [_FAILED], None)
 
 
 def build_unwatched_incident(finding: Finding, model: nn.Module | None, step: int) -> Incident:
@@ -210,7 +219,7 @@ def _damage(finding: Finding, names: Names, watch: Watch | None) -> Iterator[str
         )
 
 
-def _reach(harm: Harm, step: int, watch: Watch, restores: bool) -> Iterator[str]:
+def _reach(harm: Harm, watch: Watch, restored: Restored | None) -> Iterator[str]:
     if harm.sign is Sign.SKIP:
         yield (
             f"the loss scaler has been skipping steps; at step {harm.steps[watch]} its scale is "
@@ -231,16 +240,22 @@ def _reach(harm: Harm, step: int, watch: Watch, restores: bool) -> Iterator[str]
     if harm.buffers:
         one = f"the buffer `{harm.buffers[0].name}`"
         buffers = say.count(len(harm.buffers), "buffer") if harm.buffers[1:] else one
-        kept = restores and harm.recording is not None and harm.recording.can_restore(harm.buffers)
-        reached.append(buffers + (" (restored)" if kept else ""))
-    untouched = "; no weight was changed" if restores and harm.sign is not Sign.OUTPUT else ""
-    if untouched and watch.updated_step == harm.steps[watch]:
-        untouched = "; this update was not applied, but earlier ones of the step were"
-    elif untouched and find_damage(watch.parameters(), ()):
-        untouched = "; the update was not applied"
+        reached.append(buffers + (" (restored)" if restored and restored.buffers else ""))
+    yield f"it reached {say.listing(reached)}{_fate_of_weights(harm, restored)}"
+
+
+def _fate_of_weights(harm: Harm, restored: Restored | None) -> str:
     if harm.recording is not None and harm.recording.weights_moved:
-        untouched = "; the weights had been moved earlier in this step"
-    yield f"it reached {say.listing(reached)}{untouched}"
+        return "; the weights had been moved earlier in this step"
+    if restored is None or harm.sign is Sign.OUTPUT:
+        return ""
+    if restored.earlier_updates_stay:
+        return "; this update was not applied, but earlier ones of the step were"
+    return (
+        "; the update was not applied"
+        if restored.weights_are_damaged
+        else "; no weight was changed"
+    )
 
 
 def _records(sightings: list[Sighting], names: Names) -> Iterator[str]:

@@ -7,7 +7,6 @@ to one, it is any module that is called with gradients, since the update may be 
 import atexit
 import json
 import os
-import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
@@ -16,18 +15,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.amp import GradScaler
-from torch.compiler import is_dynamo_compiling
 from torch.optim import Optimizer
 
-from nancheck import _faults, _torch
+from nancheck import _faults, _patches, _torch
+from nancheck._adapters.wrappers import outermost_modules
 from nancheck._gradients import parameters_of
-from nancheck._hooks.probes import probe_of
-from nancheck._hooks.threads import thread
-from nancheck._hooks.wrapping import replace, wrap
+from nancheck._hooks.calls import unwatched_calls
+from nancheck._hooks.threads import machine, thread
+from nancheck._hooks.wrapping import wrap
 from nancheck._install import install
 from nancheck._monitor import Monitor, close_without_raising, uninstall
 from nancheck._step.watch import Watch, active_watches
-from nancheck._watch.roots import outermost_modules
 
 OPTIONS_VARIABLE = "NANCHECK_RUN"  # `install`'s options, as JSON
 
@@ -77,7 +75,9 @@ class Discovery:
     def _follow_calls(self) -> None:
         self._calls.close()
         self._passed_over.clear()
-        replace(self._calls, nn.Module, _torch.CALL_OVERRIDE, _OnCall(self._called))
+        self._calls.enter_context(_patches.call_slot)
+        self._calls.callback(setattr, unwatched_calls, "on_call", None)
+        unwatched_calls.on_call = self._called
 
     def _set_state(
         self, original: Callable[..., None], optimizer: Optimizer, /, *args: Any, **kwargs: Any
@@ -127,7 +127,7 @@ class Discovery:
         self._passed_over.clear()
         while self._guessed:
             if not (watch := self._guessed.pop()).closed:
-                watch.counter.notice_manual_step()
+                machine.gradients_may_change(watch)
                 if not watch.counter.rounds:
                     uninstall(watch)
 
@@ -135,7 +135,7 @@ class Discovery:
     def _called(self, module: nn.Module) -> None:
         if thread.runner is not None or thread.busy or _torch.in_backward() or _torch.is_tracing():
             return
-        if module in self._passed_over:
+        if module in self._passed_over or not torch.is_grad_enabled():
             return
         trainable = [parameter for parameter in module.parameters() if parameter.requires_grad]
         if trainable or next(module.parameters(), None) is None:
@@ -147,7 +147,7 @@ class Discovery:
 
     def _install(self, model: nn.Module, **changes: Any) -> Monitor:
         for part in model.modules():
-            if (replaced := self._monitors.pop(part, None)) and not replaced._watch.closed:
+            if replaced := self._monitors.pop(part, None):
                 uninstall(replaced._watch)
         options = {**self._options, **changes}
         if not self._outside:
@@ -176,26 +176,6 @@ class Discovery:
                 "nancheck run watched nothing: no module holds the optimizer's parameters. "
                 "Call nancheck.install(model) in the script."
             )
-
-
-class _OnCall:
-    """Stands in the class for the slot that a probe fills in an instance.
-
-    So it sees the calls of unwatched modules only, and unlike a global hook it can still put a
-    probe in front of the call that it sees.
-    """
-
-    def __init__(self, called: Callable[[nn.Module], None]) -> None:
-        self._called = called
-
-    @_torch.never_compiled
-    def __get__(self, module: nn.Module | None, owner: type | None = None) -> Any:
-        if is_dynamo_compiling() or module is None or not torch.is_grad_enabled():
-            return None
-        if sys._getframe(1).f_code is not _torch.MODULE_CALL_CODE:
-            return None
-        self._called(module)
-        return probe_of(module)
 
 
 def start() -> None:

@@ -7,15 +7,16 @@ import weakref
 from collections import defaultdict
 from collections.abc import Iterable
 from operator import is_
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from nancheck import _torch
 from nancheck._ops.pieces import is_plain
-from nancheck._ops.record import NAN, NONFINITE, Records
-from nancheck._ops.table import Table, read_records
+from nancheck._ops.record import NAN, NONFINITE, Records, Stats, from_row
+from nancheck._ops.table import Table, read_records, read_stats
+from nancheck._step.damage import is_worse
 
 # Larger buffers are mostly constant tables. They are copied once a sweep has seen them change.
 _SMALL_BYTES = 2**20
@@ -26,46 +27,24 @@ class Buffer(NamedTuple):
     name: str
     owner: dict[str, Tensor | None]
     key: str
-    tensor: Tensor
+    tensor: Any  # None among the vacancies, which are registered so
     persistent: bool = True
 
     def put_back(self) -> None:
-        """Forward may have replaced it."""
-        _put_back(self.owner, self.key, self.tensor, self.persistent)
+        """Forward may have replaced it. A sound cache that has been resized stays, since its
+        module may have noted the new size."""
+        now = self.owner[self.key] if self.key in self.owner else None  # noqa: SIM401 (scripts)
+        resized = now is not None and (self.tensor is None or self.tensor.shape != now.shape)
+        if self.persistent or now is None or not resized or read_records([now])[0][NAN]:
+            self.owner[self.key] = self.tensor
 
 
-class Vacancy(NamedTuple):
-    """A buffer that is registered as None."""
-
-    name: str
-    owner: dict[str, Tensor | None]
-    key: str
-    persistent: bool
-
-    def put_back(self) -> None:
-        _put_back(self.owner, self.key, None, self.persistent)
-
-
-def _put_back(
-    owner: dict[str, Tensor | None], key: str, earlier: Tensor | None, persistent: bool
-) -> None:
-    """A sound cache that has been resized stays, since its module may have noted the new size."""
-    now = owner[key] if key in owner else None  # noqa: SIM401 (a ScriptModule's has no `get`)
-    resized = now is not None and (earlier is None or earlier.shape != now.shape)
-    if persistent or now is None or not resized or read_records([now])[0][NAN]:
-        owner[key] = earlier
-
-
-class Snapshot:
-    def __init__(
-        self,
-        buffers: list[Buffer],
-        copies: list[Tensor],
-        lazy: list[nn.Module],
-        vacancies: list[Vacancy],
-    ) -> None:
-        self.buffers, self.copies, self.vacancies = buffers, copies, vacancies
-        self._lazy = lazy  # normalisation layers whose buffers did not exist yet
+class Snapshot(NamedTuple):
+    buffers: list[Buffer]
+    copies: list[Tensor]
+    vacancies: list[Buffer]
+    lazy: list[nn.Module]  # normalisation layers whose buffers did not exist yet
+    large: tuple[list[Buffer], Table, slice] | None  # first records of some that are not copied
 
     def copy_of(self, name: str) -> Tensor | None:
         pairs = zip(self.buffers, self.copies, strict=True)
@@ -73,29 +52,27 @@ class Snapshot:
 
     def restore(self) -> None:
         for buffer, copy in zip(self.buffers, self.copies, strict=True):
-            tensor = buffer.tensor
-            # Through .data, so that a graph which saved the buffer stays usable.
-            with torch.inference_mode(tensor.is_inference()):
-                if (tensor.shape, tensor.dtype) == (copy.shape, copy.dtype):
-                    tensor.data.copy_(copy)
-                else:
-                    tensor.data = copy.clone()
+            overwrite(buffer.tensor, copy)
+        for buffer in self.buffers + self.vacancies:
             buffer.put_back()
-        for vacancy in self.vacancies:
-            vacancy.put_back()
-        for module in self._lazy:
+        for module in self.lazy:
             module.reset_running_stats()  # type: ignore[operator]
 
 
-class Spoiled(NamedTuple):
-    by_this_step: list[Buffer]
-    before_it: list[Buffer]
+def overwrite(tensor: Tensor, values: Tensor) -> None:
+    """In place where possible, since CUDA graphs and engines hold on to the memory. Through
+    `data`, so that a graph which saved the tensor stays usable."""
+    with torch.inference_mode(tensor.is_inference()), torch.no_grad():
+        if (tensor.shape, tensor.dtype) == (values.shape, values.dtype):
+            tensor.data.copy_(values)
+        else:
+            tensor.data = values.to(tensor.device, copy=True)
 
 
 class Buffers:
     def __init__(self) -> None:
         self._owners: list[tuple[str, dict[str, Tensor | None], set[str]]] = []
-        self._vacancies: list[Vacancy] = []
+        self._vacancies: list[Buffer] = []
         self._frozen: list[tuple[str, dict[str, Tensor | None], str]] = []
         self._tensors: list[Tensor | None] = []
         self._copied: list[Buffer] = []  # ordered as _groups
@@ -105,9 +82,8 @@ class Buffers:
         self._lazy = weakref.WeakSet[nn.Module]()
         self._unborn = False  # some buffer is lazy, and will change with no change of identity
         self._changing: set[str] = set()
-        self._large_records: dict[str, list[float]] = {}
-        self._arriving: tuple[list[str], Table] | None = None  # more of those, from a device
-        self._known: dict[str, tuple[float, float]] | None = None  # non-finite and NaN counts
+        self._large_records: dict[str, Stats] = {}
+        self._known: dict[str, Stats] | None = None  # those that were non-finite at the last look
         self.ids: set[int] = set()
 
     def refresh(self, modules: list[tuple[str, nn.Module]]) -> None:
@@ -124,23 +100,6 @@ class Buffers:
             if parameter is not None and not parameter.requires_grad and _is_modest(parameter)
         ]
         self._plan()
-        self._collect()
-        # A parameter may be frozen only for now, so only a change within one step counts.
-        new = [
-            buffer
-            for buffer in self._large
-            if buffer.name not in self._large_records or isinstance(buffer.tensor, nn.Parameter)
-        ]
-        if new:
-            table = Table(len(new))
-            table.write_many([buffer.tensor for buffer in new])
-            table.ready()  # starts its copy, which the step's own wait will cover
-            self._arriving = [buffer.name for buffer in new], table
-
-    def _collect(self) -> None:
-        if self._arriving is not None:
-            (names, table), self._arriving = self._arriving, None
-            self._large_records.update(zip(names, table.read().tolist(), strict=True))
 
     def all(self) -> list[Buffer]:
         return [
@@ -150,7 +109,8 @@ class Buffers:
             if tensor is not None
         ]
 
-    def snapshot(self) -> Snapshot:
+    def snapshot(self, sweep: Table | None = None) -> Snapshot:
+        """A sweep also records large buffers, in its own table, to see whether they change."""
         self._follow_replacements()
         copies: list[Tensor] = []
         if self._groups:
@@ -158,48 +118,55 @@ class Buffers:
                 for group in self._groups:
                     fused = group[0].dtype in _FOREACH_TYPES  # one launch for the whole group
                     copies += _torch.foreach_mul(group, 1) if fused else map(torch.clone, group)
-        return Snapshot(self._copied, copies, list(self._lazy), self._vacancies)
+        large = None
+        if sweep is not None:
+            # A parameter may be frozen only for now, so only a change within one step counts.
+            new = [b for b in self._large if b.name not in self._large_records or _is_frozen(b)]
+            large = new, sweep, sweep.write_many([buffer.tensor for buffer in new])
+        return Snapshot(self._copied, copies, self._vacancies, list(self._lazy), large)
 
-    def write(self, table: Table, sweep: bool) -> tuple[list[Buffer], slice]:
+    def write(self, table: Table, sweep: bool, *, large: bool) -> tuple[list[Buffer], slice]:
         self._follow_replacements()
-        buffers = self._checked + self._large if sweep else self._checked
+        buffers = self._checked + self._large if sweep and large else self._checked
         coarse = not (sweep or self._known)
         return buffers, table.write_many([buffer.tensor for buffer in buffers], coarse=coarse)
 
-    def judge(self, buffers: list[Buffer], records: Records, before: Snapshot | None) -> Spoiled:
-        """Masks and observers hold inf on purpose, so only a change for the worse counts."""
+    def judge(
+        self, buffers: list[Buffer], records: Records, before: Snapshot
+    ) -> tuple[list[Buffer], list[Buffer]]:
+        """Return those that this step has spoiled, and those that got a NaN before it."""
         known, self._known = self._known, {}
-        spoiled = Spoiled([], [])
-        large_before = self._note_large(buffers, records)
+        by_this_step, before_it = [], []
+        changed = self._note_large(buffers, records, before)
         for index in records[:, NONFINITE].nonzero()[0]:
-            buffer, counts = buffers[index], _counts(records[index])
-            if known is None or counts != known.get(buffer.name):
-                counts = _counts(read_records([buffer.tensor])[0])
-                copy = before.copy_of(buffer.name) if before else None
-                start = large_before.get(buffer.name, counts)
-                if copy is not None:
-                    start = _counts(read_records([copy])[0])
-                if counts[0] > start[0] or counts[1] > start[1]:
-                    spoiled.by_this_step.append(buffer)
-                elif known is not None and counts[1] > known.get(buffer.name, (0, 0))[1]:
-                    spoiled.before_it.append(buffer)
-            self._known[buffer.name] = counts
-        return spoiled
+            buffer, now = buffers[index], from_row(records[index].tolist())
+            last = None if known is None else known.get(buffer.name)
+            if last is None or (last.nonfinite, last.nan) != (now.nonfinite, now.nan):
+                (now,), copy = read_stats([buffer.tensor]), before.copy_of(buffer.name)
+                start = changed.get(buffer.name, now) if copy is None else read_stats([copy])[0]
+                if is_worse(now, start):
+                    by_this_step.append(buffer)
+                elif known is not None and now.nan > (last.nan if last else 0):
+                    before_it.append(buffer)
+            self._known[buffer.name] = now
+        return by_this_step, before_it
 
     def note_restored(self) -> None:
         self._known = None
 
     def _note_large(
-        self, buffers: list[Buffer], records: Records
-    ) -> dict[str, tuple[float, float]]:
-        """Return the earlier counts of the large buffers that this sweep saw change."""
-        self._collect()
+        self, buffers: list[Buffer], records: Records, before: Snapshot
+    ) -> dict[str, Stats]:
+        """Return the earlier records of the large buffers that this sweep saw change."""
+        if before.large is not None:
+            new, table, slots = before.large
+            for buffer, row in zip(new, table.read()[slots].tolist(), strict=True):
+                self._large_records[buffer.name] = from_row(row)
         changed = {}
         for index in range(len(self._checked), len(buffers)):
-            name, record = buffers[index].name, records[index].tolist()
-            earlier = self._large_records.setdefault(name, record)
-            if earlier != record:
-                changed[name] = earlier[NONFINITE], earlier[NAN]
+            name, now = buffers[index].name, from_row(records[index].tolist())
+            if (earlier := self._large_records.setdefault(name, now)) != now:
+                changed[name] = earlier
         if changed:
             self._changing.update(changed)
             self._plan()
@@ -219,7 +186,7 @@ class Buffers:
         self.ids = set(map(id, self._tensors))
         self._unborn = _any_lazy(self._tensors)
         self._vacancies = [
-            Vacancy(prefix + key, owner, key, key not in unsaved)
+            Buffer(prefix + key, owner, key, None, key not in unsaved)
             for prefix, owner, unsaved in self._owners
             if isinstance(owner, dict)  # a ScriptModule's keep their type
             for key, tensor in owner.items()
@@ -235,7 +202,7 @@ class Buffers:
             tensor = buffer.tensor
             if not is_plain(tensor):
                 continue
-            small = tensor.nbytes < _SMALL_BYTES and not isinstance(tensor, nn.Parameter)
+            small = tensor.nbytes < _SMALL_BYTES and not _is_frozen(buffer)
             copied = small or buffer.name in self._changing
             if copied:
                 alike[tensor.device, tensor.dtype].append(buffer)
@@ -259,5 +226,5 @@ def _is_lazy_norm(module: nn.Module) -> bool:
     return lazy and hasattr(module, "reset_running_stats")
 
 
-def _counts(record: Records) -> tuple[float, float]:
-    return float(record[NONFINITE]), float(record[NAN])
+def _is_frozen(buffer: Buffer) -> bool:
+    return isinstance(buffer.tensor, nn.Parameter)

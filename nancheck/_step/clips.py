@@ -21,20 +21,23 @@ class Clip(NamedTuple):
 
 
 class Clips:
-    """Those since the last backward pass. They outlive a recording, for a second optimizer."""
+    """Those since the last backward pass. They outlive a step, for a second optimizer."""
 
     def __init__(self) -> None:
         self._clips: deque[Clip] = deque(maxlen=_MAX_CLIPS + 1)
+        self._backwards = 0  # that had run when they were noted
 
-    def note(self, covered: Sequence[Tensor], norm: Tensor, limit: float) -> None:
+    def note(self, covered: Sequence[Tensor], norm: Tensor, limit: float, backwards: int) -> None:
+        if backwards != self._backwards:
+            self._clips.clear()
+        self._backwards = backwards
         # The user gets the same tensor, and may average it over the ranks in place.
         self._clips.append(Clip(tuple(map(id, covered)), norm.detach().clone(), limit, set()))
 
-    def clear(self) -> None:
-        self._clips.clear()
-
-    def write(self, table: Table, optimizer: object) -> list[tuple[Clip, int]]:
+    def write(self, table: Table, optimizer: object, backwards: int) -> list[tuple[Clip, int]]:
         """Return the clips that precede this optimizer's step, each with the slot of its norm."""
+        if backwards != self._backwards:
+            return []
         clips = [clip for clip in self._clips if id(optimizer) not in clip.seen_by]
         for clip in clips:
             clip.seen_by.add(id(optimizer))
@@ -42,7 +45,7 @@ class Clips:
 
 
 def factors_of(
-    clips: list[tuple[Clip, int]], records: Records, parameters: list[Tensor]
+    clips: Sequence[tuple[Clip, int]], records: Records, parameters: list[Tensor]
 ) -> float | list[float] | None:
     """What each gradient was multiplied by, or all of them. NaN if that cannot be undone."""
     if not clips:

@@ -1,28 +1,27 @@
-"""Something that may be an incident, as the watch hands it over for diagnosis."""
+"""What harm is, and the verdict as it is handed to those who measure, diagnose and recover."""
 
 import enum
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, Protocol
 
 from torch import Tensor
-from torch.amp import GradScaler
 from torch.optim import Optimizer
 
-from nancheck._capture.tape import Value
 from nancheck._ops.record import Records, Stats
+from nancheck._step.adapter import Adapter
 from nancheck._step.buffers import Buffer
-from nancheck._step.damage import Damage, Scan
-from nancheck._step.ranks import Team
+from nancheck._step.damage import Damage
+from nancheck._step.ranks import Ballot, Team
+from nancheck._step.state import Ending, Outcome, Step
 from nancheck._step.watch import Watch
-
-if TYPE_CHECKING:
-    from nancheck._capture.recording import Recording
 
 # Float16's smallest normal number. A gradient that overflows even at this scale is beyond cure.
 LOWEST_SCALE = 2.0**-14
 
 
 class Sign(enum.Enum):
+    """Saved steps hold these names."""
+
     LOSS = enum.auto()
     OUTPUT = enum.auto()  # a NaN from a call without gradients
     GRADIENT = enum.auto()  # about to be applied
@@ -34,62 +33,82 @@ class Sign(enum.Enum):
 
 @dataclass
 class Harm:
+    """Something that may be an incident."""
+
     sign: Sign
     steps: dict[Watch, int]  # the watches that it concerns, each with its number for the step
-    recording: "Recording | None" = None
+    recording: Step | None = None
     slot: int | None = None  # LOSS, OUTPUT
-    value: Value | None = None  # LOSS, OUTPUT; None if the tape did not see it computed
-    parameters: list[Tensor] = field(default_factory=list)  # GRADIENT, SKIP: the non-finite ones
+    value: Any = None  # LOSS, OUTPUT: its name on the tape; None if that did not see it computed
+    parameters: list[Tensor] = field(default_factory=list)  # those with non-finite gradients
     checked: list[Tensor] = field(default_factory=list)  # all whose gradients were read
     buffers: list[Buffer] = field(default_factory=list)  # spoiled by this step
     damage: list[Damage] = field(default_factory=list)  # STATE, UPDATE
-    optimizer: Optimizer | None = None
-    largest_gradient: float | None = None
+    optimizer: Optimizer | None = None  # UPDATE
+    largest_gradient: float | None = None  # UPDATE
     gradient: Stats | None = None  # UPDATE: of the first damaged parameter, unscaled
     is_saved: bool = False  # read from a folder, so the model's code may have changed
-    finding: Any = None  # these two are the listener's
-    symptom: Any = None
 
     @property
     def scale(self) -> float | None:
-        return None if self.recording is None else self.recording.scale
+        return None if self.recording is None else self.recording.log.scale
 
 
-class AfterUpdate(NamedTuple):
-    """A scan of what an update left. A device or other ranks make it wait for the next step."""
+@dataclass(slots=True)
+class Observation:
+    """What a step showed. Several optimizers give several for one step."""
 
-    scan: Scan
-    harm: Harm  # if the scan finds damage
-    parameters: list[Tensor]
-    gradients: Records  # theirs, unscaled by `divisor`
-    divisor: float
+    recording: Step
+    records: Records  # its table
+    losses: list[int]  # slots, unscaled
+    parameters: list[Tensor]  # those with a gradient; none if there was no backward pass
+    gradients: Records  # one row for each of them, after their last change
+    buffers: dict[Watch, tuple[list[Buffer], slice]]  # with their slots
+    divisor: float = 1.0  # that unscales `gradients`
+    clip_factors: float | list[float] | None = None  # for all of `gradients`, or for each
+    norm_of_all_shards: float | None = None  # unscaled, where `gradients` are this rank's shards
+    skipped: bool = False  # by the loss scaler
 
 
 @dataclass
-class Scene:
-    """Where harm was found, which decides what can be done about it."""
-
+class Verdict:
+    ending: Ending
     steps: dict[Watch, int]
-    recording: "Recording | None" = None
-    # An update is pending, and the caller will drop it if told to.
-    can_drop: bool = False
-    # The user's own code is applying the update, which only an exception can stop.
-    updating: bool = False
-    # No backward pass will follow, so the weights may be replaced.
-    ends_step: bool = False
-    # These ranks are all at this point. Otherwise the incident is local.
-    team: Team | None = None
-    scaler: GradScaler | None = None
+    recording: Step | None
+    adapter: Adapter | None
+    harms: list[Harm]  # on this rank, the most telling first
+    tally: Ballot
+    team: Team | None = None  # these ranks are all at this point; otherwise the verdict is local
+    fresh: bool = False  # see Sealed
+    may_repeat: bool = False  # the update will move the weights, and then be judged again
+    skipped: bool = False  # by the loss scaler
+    swept: list[Watch] = field(default_factory=list)  # whose state was scanned
+    later: Harm | None = None  # bad gradients of optimizers that have yet to step
+
+    @property
+    def can_drop(self) -> bool:
+        return self.ending in (Ending.UPDATE, Ending.BACKWARD)
+
+    @property
+    def ends_step(self) -> bool:
+        """No backward pass will follow, so the weights may be replaced."""
+        return self.ending is not Ending.PART
 
 
-class Outcome(enum.Enum):
-    HARMLESS = enum.auto()
-    REPORTED = enum.auto()
-    DROPPED = enum.auto()
+class Listener(Protocol):
+    """What a watch needs from the layers above."""
 
+    @property
+    def intervenes(self) -> bool: ...
 
-def deliver(scene: Scene, harms: list[Harm]) -> Outcome:
-    """`harms` has the most telling first. With a team, it may be empty."""
-    if not scene.steps or not (harms or scene.team):
-        return Outcome.HARMLESS
-    return next(iter(scene.steps)).listener.resolve(scene, harms)
+    def begin_step(self, watch: Watch) -> None: ...
+
+    def wants_snapshot(self, watch: Watch) -> bool: ...
+
+    def observe(self, watch: Watch, step: int, observation: Observation) -> None: ...
+
+    def respond(self, verdict: Verdict) -> Outcome:
+        """For every model in it. An ordinary, healthy step does not get here."""
+
+    def can_undo(self, watch: Watch) -> bool:
+        """Whether the state from before this step's updates has been kept."""

@@ -1,7 +1,7 @@
 """The ranks that train a model together, and how they agree.
 
-Every exchange happens at an optimizer's step, where all of them are. Under `Join`, ranks that have
-run out of inputs only mirror DDP's own collectives, so the others then talk through the store.
+Every exchange happens at an update, where all of them are. Ranks that have run out of inputs take
+part in no collective of ours, so the others then talk through the store.
 """
 
 import base64
@@ -9,8 +9,7 @@ import math
 import pickle
 import time
 import uuid
-import weakref
-from collections.abc import Callable
+from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any, NamedTuple, TypeVar
 
@@ -19,15 +18,17 @@ from torch import distributed, nn
 
 from nancheck import _faults, _torch
 from nancheck._incident import Incident
-from nancheck._watch.groups import find_groups
+from nancheck._step.adapter import Adapter
 
 Item = TypeVar("Item")
 
 # The ranks have just finished a backward pass together, so one that is this late is not coming.
 HANDSHAKE_SECONDS = 15.0
 
-# By process group: the all-reduce with which Join last counted the ranks that still have inputs.
-join_counts = weakref.WeakKeyDictionary[Any, Any]()
+
+def own_rank() -> int | None:
+    initialised = distributed.is_available() and distributed.is_initialized()
+    return distributed.get_rank() if initialised else None
 
 
 class Ballot(NamedTuple):
@@ -36,42 +37,39 @@ class Ballot(NamedTuple):
     harmed: float = 0
     bad_gradients: float = 0
     postponing: float = 0  # an optimizer that has yet to step has bad gradients
-    snapshot_ready: float = 0
+    ready: float = 0  # to take a snapshot
     squares: float = 0  # of this rank's share of the sharded gradients
     voters: float = 1
 
 
 class Team:
-    def __init__(self, process_group: Any) -> None:
-        self.stages: list[Any] = []  # see Groups
+    def __init__(self, process_group: Any, adapters: Sequence[Adapter]) -> None:
+        self.stages: list[Any] = []  # a collective over each of these in turn reaches every rank
         self.raised: Incident | None = None  # the last incident that these ranks raised together
-        self._given = process_group
+        self._given, self._adapters = process_group, adapters
         self._looked = False
-        self._ddp: Callable[[], Any] = lambda: None
         self._device = torch.device("cpu")
         self._confirmed = False
-        self._active: int | None = None  # set while some ranks have joined
+        self._active: int | None = None  # set while some ranks have stopped
         self._round = (-1, 0)
         self._finished_key: str | None = None
         self._news_read = 0
 
     def groups(self, model: nn.Module) -> list[Any]:
         """Looked up at the first step, since a model is often wrapped after `install`."""
-        if not self._looked:
-            self._looked = True
-            stages, ddp = find_groups(model, self._given)
-            if ddp is not None:
-                self._ddp = weakref.ref(ddp)  # it holds the model
-            if stages:
-                self._device = _device_for(stages[0], model)
-                self._news_read = len(_news_in(stages[0]))
-            self.stages = stages
-        return self.stages
-
-    @property
-    def counts_backward_passes(self) -> bool:
-        """DDP's static graph is learnt from the first step, which a replay would add to."""
-        return bool(getattr(self._ddp(), "static_graph", False))
+        looked, self._looked = self._looked, True
+        if looked or self._given is False or own_rank() is None:
+            return self.stages
+        world = distributed.get_world_size()
+        found = [
+            group for adapter in self._adapters if world > 1 for group in adapter.voters(model)
+        ]
+        stages = [g for g in (found if self._given is None else [self._given]) if g.size() > 1]
+        if stages := [group for group in stages if group.size() == world][:1] or stages:
+            self._device = _device_for(stages[0], model)
+            self._news_read = len(_news_in(stages[0]))
+        self.stages = stages
+        return stages
 
     @property
     def size(self) -> int:
@@ -87,13 +85,10 @@ class Team:
         if not self.groups(model):
             return False
         self._active = None
-        if (ddp := self._ddp()) is not None and _torch.is_under_join(ddp):
-            count = join_counts.get(ddp.process_group)
-            if count is None or self.stages != [ddp.process_group]:
-                return self._disband("under Join, it needs `outside=True` and DDP's own group")
-            count.wait()
-            active = round(count.result()[0].item())
-            self._active = active if active < ddp.process_group.size() else None
+        for adapter in self._adapters:
+            if isinstance(left := adapter.ranks_left(self.stages), str):
+                return self._disband(left)
+            self._active = self._active or left
         if not self._confirmed:
             for group in self.stages:
                 if absence := self._shake_hands(group):
@@ -125,7 +120,7 @@ class Team:
         return items
 
     def post(self, news: object) -> None:
-        """For the ranks that have joined, which read it when they leave the `Join` block."""
+        """For the ranks that have stopped, which read it when the others have too."""
         _torch.store_of(self.stages[0]).append("nancheck/news", _line(news))
 
     def read_news(self) -> list[Any]:

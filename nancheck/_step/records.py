@@ -10,8 +10,6 @@ import torch
 from torch import Tensor, nn
 
 from nancheck import _faults, _torch
-from nancheck._capture.tape import Call
-from nancheck._capture.trees import tensors_in
 from nancheck._ops.pieces import is_plain
 from nancheck._ops.record import ABSMIN, ZEROS
 from nancheck._ops.table import Table
@@ -30,10 +28,29 @@ class Role(enum.Enum):
     CHECK = "check"
 
 
+class ModuleCall:
+    """An outermost call of a watched module."""
+
+    got_gradient = False
+    has_unread_gradient = False  # see Recording.unused_outputs
+
+    def __init__(self, module: Any, deep: bool) -> None:
+        self.function, self.training = module, module.training
+        self.deep = deep  # every module inside is recorded, not only the blocks
+        self.hooks: list[weakref.ref[Any]] = []  # the autograd graph keeps these alive
+        self.output_slots: list[int] = []
+
+    def awaits_backward(self) -> bool:
+        return not self.got_gradient and any(hook() is not None for hook in self.hooks)
+
+    def is_abandoned(self) -> bool:
+        return not (self.got_gradient or self.awaits_backward())
+
+
 class Visit(NamedTuple):
     """One call of one module."""
 
-    call: Call
+    call: ModuleCall
     module: nn.Module
     number: int  # among the recorded visits of this module in `call`, from 1
 
@@ -72,13 +89,14 @@ class _GradientHook:
 class RecordLog:
     def __init__(self) -> None:
         self.table = Table()
-        self.turn = threading.RLock()  # see threads.py
+        self.turn = threading.RLock()  # see machine.py
         self.labels: list[Label] = []
         self.outputs: list[Measured] = []
         self.inputs: list[Measured] = []  # only on sweeps
         self.gradients: list[Measured] = []
         self.faint: dict[int, int] = {}  # by slot: that of a record where faint values are zeros
         self.clamps: list[Clamp] = []
+        self.scale: float | None = None  # the loss scaler's, known at its step
         self.deep = False
         self.open = True
         self.gradients_seen = 0
@@ -109,8 +127,8 @@ class RecordLog:
             self.outputs.append((id(visit.module), dtype, slot))
         return slot
 
-    def add_inputs(self, visit: Visit, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        for tensor in tensors_in((*args, *kwargs.values())):
+    def add_inputs(self, visit: Visit, tensors: list[Tensor]) -> None:
+        for tensor in tensors:
             slot = self.add(Role.INPUT, visit, tensor)
             if visit.call.deep and slot is not None:
                 self.inputs.append((id(visit.module), tensor.dtype, slot))

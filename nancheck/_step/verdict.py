@@ -1,237 +1,356 @@
-"""Decides, just before an update, whether it may go ahead.
+"""From a sealed step to the verdict on it.
 
-A verdict
----------
-1. Read: the gradients, buffers and, in a sweep, the state join the step's table, and it is read.
-2. Vote: with other ranks, one all-reduce tells all whether any of them saw harm.
-3. Resolve: if so, all go to the listener, which reports and then raises, drops the step or lets
-   it through. Otherwise the state may be kept for a rollback.
+1. Scan: the gradients, the buffers and, in a sweep, the state join the step's table.
+2. Read: the table comes to the host, and shows what may be harm.
+3. Vote: with other ranks, one all-reduce tells all whether any of them saw harm.
+4. Respond: the listener reports, and says what is to be done.
 
 A rank that left this path alone would hang the others. So a fault in one part is contained there,
 and the rank goes on to the next exchange with nothing to say.
 """
 
 import math
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import cast
 
 import torch
 from torch import Tensor
 
 from nancheck import _shards, _torch
-from nancheck._capture.recording import Recording
 from nancheck._faults import contained
-from nancheck._gradients import gradients_of, parameters_of
-from nancheck._ops.record import ABSMAX, MAX, NORM
-from nancheck._step.damage import Scan
-from nancheck._step.harm import AfterUpdate, Harm, Outcome, Scene, Sign, deliver
+from nancheck._gradients import parameters_of
+from nancheck._ops import handover
+from nancheck._ops.record import ABSMAX, MAX, NAN, NONFINITE, NORM, POSINF, Records, from_row
+from nancheck._ops.table import Table, read_stats
+from nancheck._step.adapter import Adapter, ByHand, LossScale
+from nancheck._step.buffers import Buffer
+from nancheck._step.clips import Clip, factors_of
+from nancheck._step.damage import Damage, Scan
+from nancheck._step.harm import Harm, Listener, Observation, Sign, Verdict
 from nancheck._step.ranks import Ballot, Team
+from nancheck._step.state import Ending, Outcome, Reading, Sealed, Step, Suspect
 from nancheck._step.watch import Watch
-from nancheck._watch import judging, postponed
-from nancheck._watch.observation import Observation
-from nancheck._watch.waiting import judge_waiting_calls
-
-if TYPE_CHECKING:
-    from nancheck._hooks.updates import Update
-
-_MAX_SKIPS_KEPT = 48
 
 
-@dataclass
-class Reading:
-    """What this rank's records say."""
-
-    observation: Observation
-    harms: list[Harm] = field(default_factory=list)
-    bad: list[Tensor] = field(default_factory=list)  # parameters with non-finite gradients
-    bad_of_others: list[Tensor] = field(default_factory=list)  # of optimizers yet to step
-    others: list[Tensor] = field(default_factory=list)
-    scans: dict[Watch, Scan] = field(default_factory=dict)
-    found_inf: bool | None = None  # None unless a scaler has looked
-    largest_gradient: float = 0.0
-    is_sharded: bool = False
-    ballot: Ballot = field(default_factory=Ballot)
-
-    @property
-    def moves_weights(self) -> bool:
-        """If the update goes ahead."""
-        return bool(self.observation.parameters) and not self.observation.skipped
+def start_reading(sealed: Sealed) -> Reading:
+    return StateReading(sealed) if sealed.step is None else StepReading(sealed, sealed.step)
 
 
-def reach(update: "Update", recording: Recording, first: bool) -> Outcome:
-    """`first` is false for the later evaluations of a closure. May raise NonFiniteError."""
-    team = _team_of(update.watches)
-    scene = Scene(update.steps, recording, True, ends_step=True, team=team, scaler=update.scaler)
-    reading = update.reading = _read(update, scene, recording, first)
-    update.swept += reading.scans if reading else ()
-    ballot = reading.ballot if reading else Ballot()
-    if team is None:
-        judge_waiting_calls(wait=True)  # their incidents are local, and must not stop a vote
-    tally = ballot if team is None else team.vote(ballot)
+def _watches(sealed: Sealed) -> dict[Watch, int]:
+    return cast("dict[Watch, int]", sealed.numbers)
 
-    if team is not None and tally.harmed and tally.bad_gradients:
-        _share_bad_gradients(update, reading, team)
-    if reading is not None:
-        _announce(update, reading, tally)
-    if tally.harmed:
-        return deliver(scene, reading.harms if reading else [])
-    if reading is not None:
-        _prepare_for_trouble(update, scene, reading, tally, first)
-    return Outcome.HARMLESS
+
+class _Gradients:
+    """The records of those that an adapter names."""
+
+    def __init__(self, step: Step, adapter: Adapter) -> None:
+        self.parameters, gradients = adapter.gradients()
+        records = handover.take(gradients, sees_all_writes=step.sees_all_code())
+        if records is None:
+            self.slots = step.log.table.write_many(gradients, coarse=True)
+        else:
+            self.slots = step.log.table.write_records(records)
+
+    def nonfinite(self, records: Records) -> list[Tensor]:
+        return [self.parameters[i] for i in records[self.slots, NONFINITE].nonzero()[0]]
+
+
+class StepReading:
+    _gradients: _Gradients | None = None
+    _others: _Gradients | None = None  # of optimizers that have yet to step
+    _clips: Sequence[tuple[Clip, int]] = ()
+    _scale: LossScale | None = None
+    _observed = False
+    observation: Observation | None = None  # once the table has been read
+    largest_gradient = 0.0
+
+    def __init__(self, sealed: Sealed, step: Step) -> None:
+        self.sealed, self.steps, self._step = sealed, _watches(sealed), step
+        self.scans: dict[Watch, Scan] = {}
+        self._buffers: dict[Watch, tuple[list[Buffer], slice]] = {}
+        self._team = _team_of(self.steps) if sealed.ending is Ending.UPDATE else None
+        self.votes = self._team is not None
+        self._bad: list[Tensor] = []  # parameters with non-finite gradients
+        self._bad_of_others: list[Tensor] = []
+        self._spoiled: list[Buffer] = []
+        self._damage: list[Harm] = []
+        self._is_scanned = self._scan()
+
+    @contained("scanning a step")
+    def _scan(self) -> bool:
+        sealed, step, table = self.sealed, self._step, self._step.log.table
+        if (adapter := sealed.adapter) is not None and self.steps:
+            lead = next(iter(self.steps))  # each has noted the same clips
+            self._gradients = _Gradients(step, adapter)
+            self._clips = lead.clips.write(table, adapter.optimizer, lead.backwards)
+            # In backward, the others' gradients are still arriving, and they may be in mid-update.
+            shared = sealed.ending is Ending.UPDATE and sealed.fresh and not _torch.in_backward()
+            if shared and (waiting := _parameters_of_others(adapter, self.steps)):
+                self._others = _Gradients(step, ByHand(waiting))
+            for watch in () if sealed.repeated else self.steps:
+                if watch.sweeping or watch.listener.wants_snapshot(watch):
+                    self.scans[watch] = watch.scan(table)
+            if (scale := adapter.loss_scale()) is not None:
+                self._scale = scale
+                self._scale_slots = table.write_many([scale.value, *(scale.overflow or ())])
+        for watch in () if sealed.ending is Ending.PART else cast("list[Watch]", step.runs):
+            # Only a call in training mode is expected to change buffers, and has copied them.
+            copied = step.snapshot_of(watch) is not None
+            if not watch.closed and (copied or watch.sweeping):
+                self._buffers[watch] = watch.buffers.write(table, watch.sweeping, large=copied)
+        return True
+
+    def can_wait(self) -> bool:
+        table = self._step.log.table
+        if self.sealed.ending is not Ending.CALL or table.is_on_host():
+            return False
+        table.ready()  # starts its copy, so that the very next call can read it
+        return True
+
+    def is_ready(self, *, wait: bool) -> bool:
+        if wait:
+            self._step.log.table.read()
+        return wait or self._step.log.table.ready()
+
+    def read(self, earlier: Sequence["StateReading"]) -> Outcome:
+        sealed, team = self.sealed, self._team
+        if self._is_premature():
+            return Outcome(premature=True)
+        before = [harm for reading in earlier for harm in reading.harms()]
+        harms, ballot = self._assess(before) or (before, Ballot(bool(before)))
+        tally = ballot if team is None else team.vote(ballot)
+        if team is not None and tally.harmed and tally.bad_gradients and self._share_bad(team):
+            harms = before + self._harms()
+        self.observe(tally)
+        if not self.steps:
+            return Outcome()
+
+        seen, lead = self.observation, next(iter(self.steps))
+        listener: Listener = lead.listener
+        skipped = seen is not None and seen.skipped
+        may_repeat = sealed.adapter is not None and sealed.adapter.repeats and not sealed.repeated
+        outcome = Outcome()
+        if tally.harmed or tally.postponing or self.scans or skipped or may_repeat or tally.ready:
+            verdict = Verdict(sealed.ending, self.steps, self._step, sealed.adapter, harms, tally)
+            verdict.team, verdict.fresh, verdict.may_repeat = team, sealed.fresh, may_repeat
+            verdict.skipped, verdict.swept, verdict.later = skipped, list(self.scans), self._later()
+            outcome = listener.respond(verdict)
+        moves = seen is not None and bool(seen.parameters) and not skipped
+        irreversible = moves and not listener.can_undo(lead)
+        return outcome._replace(skipped=skipped, swept=bool(self.scans), irreversible=irreversible)
+
+    def _is_premature(self) -> bool:
+        """An optimizer that was made after the search for one may still find them mended."""
+        if self.sealed.ending is not Ending.BACKWARD or self._gradients is None:
+            return False
+        bad = self._gradients.nonfinite(self._step.log.table.read())
+        return bool(bad) and any(watch.optimizers(search_again=True) for watch in self.steps)
+
+    def _look(self) -> Observation:
+        step, gradients = self._step, self._gradients
+        records = step.log.table.read()
+        losses = [s.slot for s in self.sealed.suspects if s.is_loss and not s.looked_at_after]
+        parameters, slots = (gradients.parameters, gradients.slots) if gradients else ([], slice(0))
+        seen = Observation(step, records, losses, parameters, records[slots], self._buffers)
+        seen.clip_factors = factors_of(self._clips, records, parameters)
+        if self._scale is not None:
+            step.log.scale, *overflow = records[self._scale_slots, MAX].tolist()
+            seen.divisor = (
+                step.log.scale if step.log.scale and self._scale.overflow is None else 1.0
+            )
+            seen.skipped = any(overflow)
+        elif gradients is not None:
+            step.log.scale = None
+        return seen
+
+    @contained("reading a step's records")
+    def _assess(self, before: list[Harm]) -> tuple[list[Harm], Ballot] | None:
+        if not self._is_scanned:
+            return None
+        seen = self.observation = self._look()
+        step, steps, records = self._step, self.steps, seen.records
+        if self._gradients is not None:
+            self._bad = self._gradients.nonfinite(records)
+            largest = float(seen.gradients[:, ABSMAX].max(initial=0.0)) / seen.divisor
+            self.largest_gradient = largest
+            first = self.sealed.ending is Ending.UPDATE and not self.sealed.repeated
+            if first and largest > 255 and largest > _square_limit(seen.parameters):
+                self.scans.update({w: w.scan() for w in steps if w not in self.scans})
+        if self._others is not None and self._is_worth_a_look():
+            self._bad_of_others = self._others.nonfinite(records)
+
+        older: list[Tensor] = []
+        for watch, (buffers, slots) in self._buffers.items():
+            if (snapshot := step.snapshot_of(watch)) is not None:
+                now, earlier = watch.buffers.judge(buffers, records[slots], snapshot)
+                self._spoiled += now
+                older += [b.tensor for b in earlier if b.name not in watch.ledger.at_start]
+        if older:
+            damage = [Damage(t, None, s) for t, s in zip(older, read_stats(older), strict=True)]
+            self._damage.append(Harm(Sign.STATE, steps, step, damage=damage))
+        self._damage += _state_harms(self.scans, steps, step)
+
+        harms, squares = before + self._harms(), 0.0
+        if self._team is not None and self.sealed.adapter is not None and self._is_sharded():
+            shares = _shards.shares(self.sealed.adapter.gradients()[1], self._team.size)
+            squares = float((seen.gradients[:, NORM] / seen.divisor) ** 2 @ shares)
+        ready = any(watch.listener.wants_snapshot(watch) for watch in self.scans)
+        return harms, Ballot(
+            bool(harms), bool(self._bad), bool(self._bad_of_others), ready, squares
+        )
+
+    def _harms(self) -> list[Harm]:
+        """The most telling first: a bad loss explains bad gradients and buffers."""
+        seen, step, steps = self.observation, self._step, self.steps
+        assert seen is not None
+        suspects = [s for s in self.sealed.suspects if _is_harmful(s, seen.records)]
+        if not (suspects or self._bad or self._spoiled):
+            return self._damage
+        reach = Harm(Sign.GRADIENT, steps, step, parameters=self._bad, checked=seen.parameters)
+        whole = replace(reach, buffers=self._spoiled)
+        harms = [
+            replace(whole, sign=Sign.LOSS if s.is_loss else Sign.OUTPUT, slot=s.slot, value=s.value)
+            for s in suspects
+        ]
+        # A scaler skips unless it has already looked, and something spoiled the gradients since.
+        skips = self._scale is not None and (self._scale.overflow is None or seen.skipped)
+        if self._bad and not skips:
+            harms.append(whole)
+        if self._spoiled:
+            harms.append(Harm(Sign.BUFFER, steps, step, buffers=self._spoiled))
+        if self._bad and skips and self._is_worth_a_look():
+            harms.append(replace(reach, sign=Sign.SKIP))
+        return harms + self._damage
+
+    def _is_worth_a_look(self) -> bool:
+        """At a high loss scale, non-finite gradients are the scaler's ordinary probing."""
+        return self._scale is None or (self._step.log.scale or 0.0) <= max(1.0, self._scale.floor)
+
+    def _later(self) -> Harm | None:
+        if self._others is None or not self._bad_of_others:
+            return None
+        harm = Harm(Sign.GRADIENT if self._scale is None else Sign.SKIP, self.steps, self._step)
+        return replace(harm, parameters=self._bad_of_others, checked=self._others.parameters)
+
+    def _is_sharded(self) -> bool:
+        return self.observation is not None and _torch.any_dtensor(self.observation.parameters)
+
+    def _share_bad(self, team: Team) -> bool:
+        """The shard that holds the NaN need not be on the rank that made it."""
+        assert self.sealed.adapter is not None
+        parameters, sharded = parameters_of(self.sealed.adapter.optimizer), self._is_sharded()
+        ours = set(map(id, self._bad)) if sharded else set()
+        lists = team.gather([index for index, p in enumerate(parameters) if id(p) in ours])
+        if sharded:
+            self._bad = [parameters[i] for i in sorted(set().union(*lists)) if i < len(parameters)]
+        return sharded
+
+    @contained("noting a step")
+    def observe(self, tally: Ballot | None = None) -> None:
+        """Once, and before any incident, so that a history ends with the step that failed."""
+        if self._observed or not self._is_scanned or self.sealed.ending is Ending.PART:
+            return
+        self._observed, seen, bad = True, self.observation or self._look(), bool(self._bad)
+        if tally is not None and self.votes and self._is_sharded():
+            bad = bool(tally.bad_gradients)
+            seen.norm_of_all_shards = math.nan if bad else math.sqrt(tally.squares)
+        if self._scale is not None and self._scale.overflow is None:
+            seen.skipped = bad
+        for watch, number in self.steps.items():
+            watch.listener.observe(watch, number, seen)
+
+
+class StateReading:
+    """Of the parameters and the optimizers' state alone: after a swept update, and at the close."""
+
+    votes = False
+
+    def __init__(self, sealed: Sealed) -> None:
+        # It may wait for a whole step, and must not keep the model alive meanwhile.
+        self.sealed, self._steps = sealed._replace(before=None), _watches(sealed)
+        self._table = Table()
+        watches = list(self._steps)
+        if isinstance(before := sealed.before, StepReading) and (seen := before.observation):
+            watches = [watch for watch in before.scans if not watch.ledger.harmed]
+            self._gradients = dict(zip(map(id, seen.parameters), seen.gradients, strict=True))
+            self._divisor, self._largest = seen.divisor, before.largest_gradient
+        elif sealed.ending is Ending.UPDATED:
+            watches = []
+        self._scans = {watch: watch.scan(self._table) for watch in watches}
+
+    def can_wait(self) -> bool:
+        """The next step's wait and vote will cover it."""
+        local = self._table.is_on_host() and not any(watch.team.stages for watch in self._scans)
+        if local or self.sealed.ending is Ending.CLOSE:
+            return False
+        self._table.ready()  # starts its copy
+        return True
+
+    def is_ready(self, *, wait: bool) -> bool:
+        return wait or self._table.ready()
+
+    def read(self, earlier: Sequence["StateReading"]) -> Outcome:
+        harms = [harm for reading in (*earlier, self) for harm in reading.harms()]
+        if not harms:
+            return Outcome()
+        listener: Listener = next(iter(self._steps)).listener
+        sealed, tally = self.sealed, Ballot(harmed=1)
+        return listener.respond(Verdict(sealed.ending, self._steps, None, None, harms, tally))
+
+    def harms(self) -> list[Harm]:
+        if self.sealed.adapter is None:
+            for watch in self._scans:
+                watch.prepare(sweep=False)
+            return _state_harms(self._scans, self._steps, None)
+        harms = []
+        for watch, scan in self._scans.items():
+            number, damage = self._steps[watch], watch.ledger.news(scan)
+            if damage:
+                harm = Harm(Sign.UPDATE, {watch: number}, damage=damage)
+                harm.optimizer, harm.largest_gradient = self.sealed.adapter.optimizer, self._largest
+                if (row := self._gradients.get(id(damage[0].tensor))) is not None:
+                    scaled = from_row(row.tolist())
+                    low, high = scaled.min / self._divisor, scaled.max / self._divisor
+                    harm.gradient = replace(scaled, min=low, max=high)
+                harms.append(harm)
+            elif damage is not None:
+                watch.ledger.note_clean_sweep(number)
+        return harms
 
 
 @contained("looking for other ranks")
-def _team_of(watches: list[Watch]) -> Team | None:
+def _team_of(watches: dict[Watch, int]) -> Team | None:
     if _torch.in_backward():
-        return None  # DDP's own collectives are still under way
+        return None  # the gradients' own collectives are still under way
     return next((w.team for w in watches if w.model is not None and w.team.assemble(w.model)), None)
 
 
-@contained("reading a step's records")
-def _read(update: "Update", scene: Scene, recording: Recording, first: bool) -> Reading:
-    table, optimizer, scaler = recording.log.table, update.optimizer, update.scaler
-    gradients = judging.Gradients(recording, parameters_of(optimizer))
-    gradients.clips = update.watches[0].clips.write(table, optimizer)
-    fresh = bool(recording.backwards)
-    # In backward, the others' gradients are still arriving, and they may be in mid-update.
-    shared = fresh and not _torch.in_backward()
-    waiting = postponed.parameters_of_others(optimizer, update.watches) if shared else []
-    others = judging.Gradients(recording, waiting) if waiting else None
-    judging.write_buffers(recording)
-    scans = judging.start_scans(update.watches, recording) if first else {}
-    flags = None if scaler is None else _torch.overflow_flags(scaler, optimizer)
-    scale_tensor = None if scaler is None else _torch.scale_of(scaler)
-    scaler_slots = table.write_many([] if scale_tensor is None else [scale_tensor, *(flags or ())])
-    records = table.read()
+def _parameters_of_others(adapter: Adapter, watches: dict[Watch, int]) -> list[Tensor]:
+    others = {other for watch in watches for other in watch.optimizers()} - {adapter.optimizer}
+    ours = set(map(id, parameters_of(adapter.optimizer))) if others else set()
+    return [p for other in others for p in parameters_of(other) if id(p) not in ours]
 
-    scale, *found = records[scaler_slots, MAX].tolist() or [None]
-    recording.scale, recording.scale_floor = scale, getattr(scaler, "min_scale", 0.0)
-    observation = judging.observation_of(recording, records, gradients)
-    observation.divisor = scale if scale and flags is None else 1.0
-    reading = Reading(observation, bad=gradients.nonfinite(records), scans=scans)
-    reading.found_inf = None if flags is None else any(found)
-    largest = float(observation.gradients[:, ABSMAX].max(initial=0.0)) / observation.divisor
-    reading.largest_gradient = largest
-    if first and largest > 255 and largest > _square_limit(gradients.parameters):
-        scans.update({watch: watch.scan() for watch in update.watches if watch not in scans})
 
-    lead = update.watches[0]
-    earlier, lead.postponed = None if fresh else lead.postponed, None
-    gradient = _gradient_harm(update, reading, recording)
-    reading.harms = [
-        *judging.update_harms(update.watches),
-        *([earlier] if earlier is not None and reading.bad else []),
-        *judging.harms_in(recording, records, update.steps, gradient),
-        *judging.state_harms(scans, scene),
-    ]
-    if others is not None and (scale is None or recording.scale_is_low()):
-        reading.others, reading.bad_of_others = others.parameters, others.nonfinite(records)
-    reading.ballot = _ballot(reading, scene)
-    return reading
+def _is_harmful(suspect: Suspect, records: Records) -> bool:
+    record, call = records[suspect.slot], suspect.looked_at_after
+    if call is None:
+        return bool(record[NONFINITE if suspect.is_loss else NAN])
+    # In evaluation a metric may be NaN; the model's own outputs may not.
+    trusted = call.training or records[call.output_slots, NAN].any()
+    return bool(trusted and not call.got_gradient and (record[NAN] or record[POSINF]))
 
 
 def _square_limit(parameters: list[Tensor]) -> float:
     return math.sqrt(min(torch.finfo(dtype).max for dtype in {p.dtype for p in parameters}))
 
 
-def _gradient_harm(update: "Update", reading: Reading, recording: Recording) -> Harm | None:
-    if not reading.bad:
-        return None
-    # A scaler skips unless it has already looked, and something spoiled the gradients since.
-    skips = update.scaler is not None and reading.found_inf is not False
-    harm = Harm(Sign.SKIP if skips else Sign.GRADIENT, update.steps, recording)
-    harm.parameters, harm.checked = reading.bad, reading.observation.parameters
-    harm.optimizer = update.optimizer
-    return harm
-
-
-def _ballot(reading: Reading, scene: Scene) -> Ballot:
-    squares, observation = 0.0, reading.observation
-    if scene.team is not None and _torch.any_dtensor(observation.parameters):
-        reading.is_sharded = True
-        shares = _shards.shares(gradients_of(observation.parameters), scene.team.size)
-        squares = float((observation.gradients[:, NORM] / observation.divisor) ** 2 @ shares)
-    ready = any(watch.listener.wants_snapshot(watch) for watch in reading.scans)
-    return Ballot(
-        bool(reading.harms), bool(reading.bad), bool(reading.bad_of_others), ready, squares
-    )
-
-
-def _share_bad_gradients(update: "Update", reading: Reading | None, team: Team) -> None:
-    """The shard that holds the NaN need not be on the rank that made it."""
-    parameters = parameters_of(update.optimizer)
-    ours = set(map(id, reading.bad)) if reading is not None and reading.is_sharded else set()
-    lists = team.gather([index for index, p in enumerate(parameters) if id(p) in ours])
-    if reading is None or not reading.is_sharded:
-        return
-    had_none = not reading.bad
-    reading.bad[:] = [parameters[i] for i in sorted(set().union(*lists)) if i < len(parameters)]
-    recording = reading.observation.recording
-    harm = _gradient_harm(update, reading, recording) if had_none else None
-    if harm is not None and (harm.sign is Sign.GRADIENT or recording.scale_is_low()):
-        for other in reading.harms:
-            other.parameters, other.checked = harm.parameters, harm.checked
-        reading.harms.append(harm)
-
-
-@contained("noting a step")
-def _announce(update: "Update", reading: Reading, tally: Ballot) -> None:
-    observation, recording = reading.observation, reading.observation.recording
-    bad = bool(tally.bad_gradients if reading.is_sharded else reading.bad)
-    if update.scaler is not None:
-        observation.skipped = bad if reading.found_inf is None else reading.found_inf
-    if reading.is_sharded:
-        observation.norm_of_all_shards = math.nan if bad else math.sqrt(tally.squares)
-    judging.observe(update.steps, observation)
-
-    # Keep skipped steps: if the scale goes on falling, they show when its cause began.
-    for watch, step in update.steps.items():
-        if observation.skipped:
-            watch.ask_for_sweep()
-            watch.skips.append((step, recording.hold()))
-            watch.forget_skips(keep=_MAX_SKIPS_KEPT)
-            while sum(kept.tape.bytes for _, kept in watch.skips[:-1]) > recording.tape.byte_limit:
-                watch.forget_skips(keep=len(watch.skips) - 1)
-        elif watch.skips and step - watch.skips[-1][0] > watch.settings.every:
-            watch.forget_skips()
-
-
-@contained("keeping the state before an update")
-def _prepare_for_trouble(
-    update: "Update", scene: Scene, reading: Reading, tally: Ballot, first: bool
-) -> None:
-    recording, lead = reading.observation.recording, update.watches[0]
-    complete = scene.team is None or scene.team.is_complete
-    judging.note_healthy(
-        reading.scans, scene, snapshot=complete and tally.snapshot_ready == tally.voters
-    )
-    if complete and 0 < tally.snapshot_ready < tally.voters:
-        for watch in update.watches:  # uneven inputs have left the ranks at different counts
-            watch.listener.ask_for_snapshot()
-    if lead.savepoint is not None and lead.savepoint[0] != lead.counter.rounds:
-        lead.savepoint = None
-    if tally.postponing and not tally.bad_gradients:
-        postponed.postpone(scene, recording, reading.bad_of_others, reading.others)
-    if first and update.evaluates_again:
-        postponed.keep_undoable(lead, recording)
-
-
-def sweep_after(update: "Update") -> None:
-    """Look at what a swept step's update did. May raise NonFiniteError."""
-    reading = update.reading
-    if reading is None:
-        return
-    observation, now = reading.observation, []
-    for watch in update.swept:
-        if watch.ledger.harmed:
-            continue
-        harm = Harm(Sign.UPDATE, {watch: update.steps[watch]}, optimizer=update.optimizer)
-        harm.largest_gradient, scan = reading.largest_gradient, watch.scan()
-        gradients = observation.parameters, observation.gradients, observation.divisor
-        watch.after_update = AfterUpdate(scan, harm, *gradients)
-        if scan.table.is_on_host() and not watch.team.stages:
-            now.append(watch)
-        else:
-            scan.table.ready()  # starts its copy; the next step's wait and vote will cover it
-    scene = Scene(update.steps, ends_step=True, scaler=update.scaler)
-    deliver(scene, judging.update_harms(now))
+def _state_harms(
+    scans: dict[Watch, Scan], steps: dict[Watch, int], step: Step | None
+) -> list[Harm]:
+    """Parameters and optimizer state that were damaged since the last scan."""
+    return [
+        Harm(Sign.STATE, {watch: steps[watch]}, step, damage=damage)
+        for watch, scan in scans.items()
+        if (damage := [d for d in watch.ledger.news(scan) or () if d.spoils_steps])
+    ]

@@ -9,11 +9,11 @@ from torch.optim import Optimizer
 
 from nancheck._faults import contained
 from nancheck._hooks.function_mode import hide_mode
+from nancheck._hooks.threads import machine
 from nancheck._install import install
 from nancheck._monitor import Monitor, close_without_raising
 from nancheck._scaler import GradScaler
-from nancheck._watch import judging
-from nancheck._watch.counter import StepCounter
+from nancheck._step.counter import TrainersCounter
 from nancheck.integrations._options import check_options, idle_optimizer
 
 _PLAIN_SCALERS = (torch.amp.GradScaler, torch.cuda.amp.GradScaler)
@@ -25,30 +25,6 @@ def _fuse(scaler: torch.amp.GradScaler) -> None:
         vars(scaler).update(vars(GradScaler("cpu")) | vars(scaler))
         scaler.__class__ = GradScaler
         scaler.load_state_dict(scaler.state_dict())  # lifts a scale that is below the floor
-
-
-class _TrainersCounter(StepCounter):
-    """Takes its numbers from the trainer, whose idea of a step may differ from `install`'s."""
-
-    def __init__(self, global_step: Callable[[], int], offset: int) -> None:
-        self._global_step, self._offset = global_step, offset
-        super().__init__(self.next)
-
-    @property
-    def next(self) -> int:
-        return self._offset + self._global_step()
-
-    @next.setter
-    def next(self, value: int) -> None:
-        """Only the trainer moves it."""
-
-    def attempt(self, optimizer: Optimizer, fresh_gradients: bool) -> int:
-        super().attempt(optimizer, fresh_gradients)
-        return self.next
-
-    def stop(self) -> None:
-        """A closed monitor must not keep the trainer alive."""
-        self._global_step = self._global_step().__int__
 
 
 def _prepend(items: list[Any], earlier: list[Any]) -> None:
@@ -86,7 +62,7 @@ class Supervisor:
         options = {**found, **self._options, "start_step": offset + global_step()}
         self.monitor = install(model, **options)
         watch = self.monitor._watch
-        watch.counter = counter = _TrainersCounter(global_step, offset)
+        machine.count_with(watch, counter := TrainersCounter(lambda: offset + global_step()))
         watch.undo.callback(counter.stop)
         if earlier is not None:
             # Not now: a repeat of the last incident would pass for one that has been reported.
@@ -105,9 +81,9 @@ class Supervisor:
     @contained("ending a step that made no update")
     def end_unfinished_step(self) -> None:
         """The trainer is about to count a step that will reach neither optimizer nor scaler."""
-        if self.monitor is not None and (recording := self.monitor._watch.recording) is not None:
+        if self.monitor is not None and (step := self.monitor._watch.step) is not None:
             hide_mode()
-            judging.judge_and_close(recording)
+            machine.give_up(step)
 
     def metrics(self) -> dict[str, float]:
         return self.monitor.metrics() if self.monitor is not None and self.is_open else {}

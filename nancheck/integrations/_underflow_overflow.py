@@ -12,12 +12,12 @@ from torch.compiler import is_dynamo_compiling
 
 from nancheck import _torch
 from nancheck import _wording as say
+from nancheck._adapters.fsdp import is_sharded
 from nancheck._diagnosis import faults
 from nancheck._diagnosis.explain import finding_for
 from nancheck._diagnosis.finding import Finding
 from nancheck._diagnosis.origin import Origin, Source, culprit
 from nancheck._diagnosis.repeat import KeptCall
-from nancheck._diagnosis.unsharding import is_sharded
 from nancheck._faults import contained, logger
 from nancheck._hooks.function_mode import ModeHidden
 from nancheck._hooks.threads import thread
@@ -28,7 +28,7 @@ from nancheck._ops.table import Table
 from nancheck._refusals import expect, refusal
 from nancheck._report.text import build_unwatched_incident
 from nancheck._step.buffers import Buffers, Snapshot
-from nancheck._watch.groups import own_rank
+from nancheck._step.ranks import own_rank
 from nancheck.integrations._frames import COLUMNS, Frame, items_of
 
 _NAME = "DebugUnderflowOverflow"

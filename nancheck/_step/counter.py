@@ -1,6 +1,7 @@
-"""Numbers the steps of one model."""
+"""Numbers the steps of one model, as the machine tells it of updates."""
 
 import weakref
+from collections.abc import Callable
 
 from torch import Tensor
 from torch.optim import Optimizer
@@ -45,8 +46,12 @@ class StepCounter:
 
     # With no optimizer, a step ends when the gradients that a backward pass left are cleared.
 
-    def note_manual_backward(self, gradient: Tensor) -> None:
-        self._left_gradient = weakref.ref(gradient), read_stats([gradient])[0]
+    def note_manual_update(self, parameters: list[Tensor], is_under_way: bool) -> None:
+        gradient = next((p.grad for p in parameters if p.grad is not None), None)
+        if gradient is not None:
+            self._left_gradient = weakref.ref(gradient), read_stats([gradient])[0]
+        elif is_under_way:
+            self.next += 1  # its gradients came from torch.autograd.grad
 
     def notice_manual_step(self) -> None:
         if self._left_gradient is not None:
@@ -59,3 +64,27 @@ class StepCounter:
     def forget_manual_steps(self) -> None:
         """An optimizer turned up, so the backward passes before it were no steps."""
         self.next, self._left_gradient = self._start, None
+
+
+class TrainersCounter(StepCounter):
+    """Takes its numbers from a trainer, whose idea of a step may differ from `install`'s."""
+
+    def __init__(self, global_step: Callable[[], int]) -> None:
+        self._global_step = global_step
+        super().__init__(self.next)
+
+    @property
+    def next(self) -> int:
+        return self._global_step()
+
+    @next.setter
+    def next(self, value: int) -> None:
+        """Only the trainer moves it."""
+
+    def attempt(self, optimizer: Optimizer, fresh_gradients: bool) -> int:
+        super().attempt(optimizer, fresh_gradients)
+        return self.next
+
+    def stop(self) -> None:
+        """A closed monitor must not keep the trainer alive."""
+        self._global_step = self._global_step().__int__

@@ -1,0 +1,93 @@
+"""Records what the modules do during one outermost call."""
+
+from collections.abc import Callable, Hashable
+from typing import Any, Protocol
+
+from torch import Tensor, nn
+
+from nancheck import _torch
+from nancheck._capture.tape import Call
+from nancheck._capture.trees import tensors_in
+from nancheck._faults import contained
+from nancheck._step.records import MAX_LABELS, RecordLog, Visit
+
+
+class Probed(Protocol):
+    is_block: bool
+
+    def attributes_of(self, module: nn.Module) -> dict[str, Any] | bool: ...
+
+
+class Runner:
+    def __init__(
+        self, call: Call, log: RecordLog, bind: Callable[[Hashable, Tensor], None], wrapped: bool
+    ) -> None:
+        self.call, self.log, self._bind = call, log, bind
+        self.visits: dict[nn.Module, int] = {}
+        self._wrapped = wrapped  # torch.compile's wrapper has begun the module's call
+        self._deep = call.deep
+        self.passes_by = not (call.deep or call.links_inside)  # all modules but the blocks
+        self.attributes = call.attributes
+
+    @_torch.never_compiled
+    def enter(
+        self, probe: Probed, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Visit | None:
+        """Most calls of most modules end here, with None."""
+        if module not in self.attributes:
+            self.attributes[module] = probe.attributes_of(module)
+        if probe.is_block or not self.passes_by:
+            return self._begin_visit(module, args, kwargs, probe.is_block or self._deep)
+        return None
+
+    @contained("recording a module's inputs")
+    def _begin_visit(
+        self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], record: bool
+    ) -> Visit | None:
+        if len(self.log.labels) >= MAX_LABELS or _torch.in_backward():
+            return None
+        if module is self.call.function and self._wrapped:
+            self._wrapped = False
+            return None
+        number = self.visits[module] = self.visits.get(module, 0) + 1
+        visit = Visit(self.call, module, number)
+        if record:
+            self.log.add_inputs(visit, tensors_in((*args, *kwargs.values())))
+        return visit
+
+    @contained("recording a module's outputs")
+    def leave(self, probe: Probed, visit: Visit, output: Any) -> None:
+        tensors = tensors_in(output)
+        if probe.is_block or self._deep:
+            for tensor in tensors:
+                self.log.add_output(visit, tensor)
+        if self.call.links_inside:
+            for index, tensor in enumerate(tensors):
+                self._bind((visit, index), tensor)
+            self._bind_attributes(visit)
+
+    def begin(self, probe: Probed, module: nn.Module, args: Any, kwargs: Any) -> Visit:
+        """`enter`, for the outermost module, which is always recorded."""
+        self.attributes[module] = probe.attributes_of(module)
+        self.visits[module] = 1
+        visit = Visit(self.call, module, 1)
+        self.log.add_inputs(visit, tensors_in((*args, *kwargs.values())))
+        return visit
+
+    def end(self, visit: Visit, output: Any) -> list[tuple[Tensor, int]]:
+        """`leave`, for the outermost module. Returns the recorded outputs and their slots."""
+        if self.call.links_inside:
+            self._bind_attributes(visit)
+        everything = tensors_in(output, objects=True)
+        for index, tensor in enumerate(everything):
+            self._bind(index, tensor)
+        # An object beside the outputs is usually a KV cache, too large to read at every token.
+        tensors = tensors_in(output) or everything
+        slots = [self.log.add_output(visit, tensor, outermost=True) for tensor in tensors]
+        return [(t, slot) for t, slot in zip(tensors, slots, strict=True) if slot is not None]
+
+    def _bind_attributes(self, visit: Visit) -> None:
+        # Auxiliary losses often leave a model as attributes, not as outputs.
+        for name, value in vars(visit.module).items():
+            if isinstance(value, Tensor) and value.grad_fn is not None:
+                self._bind((visit, name), value)

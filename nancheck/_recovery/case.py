@@ -1,0 +1,224 @@
+"""One incident's way from the finding to the report and the recovery, on all ranks at once."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any, cast
+
+from nancheck import _faults
+from nancheck._capture.recording import notes_of
+from nancheck._diagnosis.finding import Finding
+from nancheck._faults import contained
+from nancheck._hooks.threads import thread
+from nancheck._incident import Incident, NonFiniteError
+from nancheck._recovery.claims import Claim, cause_of, claim_of, note_on_other_ranks
+from nancheck._recovery.guard import Guard, is_damaged, restore_buffers
+from nancheck._recovery.policy import Action, Plan, Stand, choose, make_plan
+from nancheck._report import output
+from nancheck._report.text import Restored, bare_incident, build_incident
+from nancheck._step.damage import find_damage
+from nancheck._step.harm import Harm, Verdict
+from nancheck._step.ranks import own_rank
+from nancheck._step.state import Ending, Outcome
+from nancheck._step.watch import Watch
+
+
+def let_through(watches: Iterable[Watch]) -> Outcome:
+    """The damage stays by the user's choice, and is no news from now on."""
+    for watch in watches:
+        watch.ledger.harmed = True
+    return Outcome(list(watches), let_through=True)
+
+
+class Case:
+    """One incident, from this rank's side. Each method ends in one exchange with the others."""
+
+    def __init__(self, verdict: Verdict, found: tuple[Harm, Finding] | None) -> None:
+        self._verdict, self._found, self._team = verdict, found, verdict.team
+        self._present = _with_others(verdict)  # ranks name a model by its place in here
+        self._watches = list(verdict.steps) if found is None else _concerned(*found)
+        self._rank = own_rank() or 0
+        self._best: Claim
+        self._users_error: BaseException | None = None
+
+    def _gather(self, item: Any) -> list[Any]:
+        return [item] if self._team is None else self._team.gather(item)
+
+    def find_origin(self) -> bool:
+        """Return whether any rank has an incident."""
+        own = None
+        if self._found is not None:
+            draft = self._incident(self._watches[0], restores=False)
+            own = claim_of(*self._found, draft, self._rank, tuple(map(self._place, self._watches)))
+        claims = [claim for claim in self._gather(own) if claim is not None]
+        if not claims:
+            return False
+        self._best = min(claims)
+        if self._team is not None:
+            if (note := note_on_other_ranks(self._best, claims)) and self._found is not None:
+                self._found[1].notes.append(note)
+            if self._best.second_hand:
+                self._best = self._best._replace(incident=_without_rank(self._best.incident))
+            if self._best.rank != self._rank:
+                self._watches = list(
+                    self._models(self._best.models).values() or self._verdict.steps
+                )
+        return True
+
+    def _place(self, watch: Watch) -> int:
+        return [*self._present, watch].index(watch)
+
+    def _models(self, places: Iterable[int]) -> dict[int, Watch]:
+        present = list(self._present)
+        return {place: present[place] for place in places if place < len(present)}
+
+    def decide(self) -> Plan:
+        stands = [self._stand(watch) or Stand(Action.RAISE) for watch in self._watches]
+        # Alone, a rank must not restore what the others keep.
+        alone = self._team is None and any(watch.team.stages for watch in self._watches)
+        return make_plan(
+            [stand for of_a_rank in self._gather(stands) for stand in of_a_rank],
+            can_drop=self._verdict.can_drop,
+            can_roll_back=self._verdict.ends_step and not alone,
+            updating=self._verdict.ending is Ending.BY_HAND,
+        )
+
+    @contained("choosing what to do")
+    def _stand(self, watch: Watch) -> Stand:
+        guard: Guard = watch.listener
+        was_busy, thread.busy = thread.busy, True  # the callable may run the model
+        try:
+            wanted = choose(guard.policy, self._best.incident)
+        except Exception as error:
+            wanted, self._users_error = Action.RAISE, error
+        finally:
+            thread.busy = was_busy
+        recovers = wanted in (Action.SKIP, Action.ROLLBACK)
+        damaged = recovers and bool(is_damaged(watch, self._best.incident, self._verdict.harms))
+        snapshots, strikes = guard.snapshots, guard.strikes
+        counts = strikes.before(watch.counter.rounds), strikes.rollbacks, strikes.limit
+        return Stand(wanted, damaged, snapshots.step, snapshots.absence, *counts)
+
+    def report(self, plan: Plan) -> Incident | None:
+        """The rank of birth logs and saves it. None if there is nothing new to say."""
+        ours = self._best.rank == self._rank
+        parts = self._gather((self._publish(plan) or {}) if ours else {})
+        said: dict[int, Incident] = max(parts, key=len)
+        for place, watch in () if ours else self._models(said).items():
+            if watch.listener.incidents[-1:] != [said[place]] or plan.action > Action.SKIP:
+                watch.listener.add(said[place])
+        return next(iter(said.values()), None)
+
+    @contained("writing a report")
+    def _publish(self, plan: Plan) -> dict[int, Incident]:
+        """Return each model's incident, by its place."""
+        said, news, draft = {}, [], self._best.incident
+        for watch in self._watches:
+            guard: Guard = watch.listener
+            untold = guard.unshared if self._team is not None else ()
+            if not self._is_news(watch, draft, plan) and cause_of(draft) not in untold:
+                continue
+            incident = self._incident(watch, plan.note, restores=plan.action is not Action.WARN)
+            if draft.rank is None:
+                incident = _without_rank(incident)
+            cause = cause_of(incident)
+            if self._is_news(watch, incident, plan):
+                news.append((watch, incident, cause in guard.causes))
+                guard.add(incident)
+            elif cause not in untold:
+                continue
+            (guard.unshared.add if self._team is None else guard.unshared.discard)(cause)
+            said[self._place(watch)] = incident
+        if news:
+            self._write(plan, *news[0])
+        return said
+
+    def _incident(self, watch: Watch, done: str | None = None, *, restores: bool) -> Incident:
+        """A report that cannot be written must not let the harm through."""
+        assert self._found is not None
+        harm, finding = self._found
+        try:
+            restored = _restored(harm, watch) if restores else None
+            return build_incident(harm, finding, watch, restored, done)
+        except Exception as error:
+            _faults.contain(error, "writing a report")
+        return bare_incident(finding, harm.steps[watch])
+
+    @contained("writing a report")
+    def _write(self, plan: Plan, watch: Watch, incident: Incident, again: bool) -> None:
+        guard: Guard = watch.listener
+        if self._team is not None and not self._team.is_complete:
+            self._team.post((incident, False))
+        if plan.action is not Action.RAISE:
+            output.log(incident, briefly=plan.note if again else None)
+        if guard.archive is not None and self._found is not None:
+            guard.archive.save(incident, self._found[0], watch, guard.measures.history)
+
+    def _is_news(self, watch: Watch, incident: Incident, plan: Plan) -> bool:
+        """What raises or changes the run always is. Otherwise each cause is reported once."""
+        guard: Guard = watch.listener
+        if plan.action is Action.RAISE or plan.action is Action.ROLLBACK:
+            return True
+        if plan.action is Action.SKIP and self._verdict.can_drop:
+            return guard.incidents[-1:] != [incident]  # it may have been found mid-step
+        if incident.phase == "state" and incident.tensor in watch.ledger.explained:
+            return False
+        return cause_of(incident) not in guard.causes
+
+    def act(self, plan: Plan, incident: Incident | None) -> Outcome:
+        # The same models on every rank, or a rollback would part the replicas.
+        known = {**self._present, **({} if self._found is None else self._found[0].steps)}
+        steps = {watch: known[watch] for watch in self._watches} | self._verdict.steps
+        if plan.action is Action.WARN:
+            return let_through(steps)
+        self._recover(steps, plan)
+        error = self._users_error and _faults.let_through(self._users_error)
+        if error is None and plan.action is Action.RAISE:
+            error = NonFiniteError(incident or self._best.incident)
+            if self._team is not None:
+                self._team.raised = error.incident
+        return Outcome(list(steps), dropped=self._verdict.can_drop, error=error)
+
+    @contained("restoring the state")
+    def _recover(self, steps: dict[Watch, int], plan: Plan) -> None:
+        verdict, stays = self._verdict, plan.action is Action.RAISE and not plan.gives_up
+        if verdict.recording is not None and (verdict.ends_step or stays):
+            restore_buffers(verdict.recording)
+        for watch, step in steps.items():
+            guard: Guard = watch.listener
+            guard.undo(watch, step, verdict, damage_stays=stays)
+            if plan.restores_snapshot:
+                guard.snapshots.restore()
+                guard.strikes.note_rollback(watch.counter.rounds)
+            if plan.gives_up:
+                guard.strikes.reset()  # the user may catch the error, and go on
+            elif verdict.can_drop and plan.action is not Action.RAISE:
+                guard.strikes.add(watch.counter.rounds)
+
+
+def _restored(harm: Harm, watch: Watch) -> Restored:
+    buffers = bool(harm.buffers) and notes_of(harm.recording).can_restore(harm.buffers)
+    earlier_updates = watch.updated_step == harm.steps[watch]
+    return Restored(buffers, earlier_updates, bool(find_damage(watch.parameters(), ())))
+
+
+def _without_rank(incident: Incident) -> Incident:
+    text = str(incident).replace(f", rank {incident.rank}\n", ", rank unknown\n", 1)
+    return replace(incident, rank=None, _report=text)
+
+
+def _with_others(judged: Verdict | Harm) -> dict[Watch, int]:
+    """Its own models first, then the others in its step."""
+    others = {} if judged.recording is None else judged.recording.numbers()
+    return judged.steps | cast("dict[Watch, int]", others) | judged.steps
+
+
+def _concerned(harm: Harm, finding: Finding) -> list[Watch]:
+    """The watch whose model gave birth to the value comes first, then those that it harms."""
+    holders = {
+        watch: step
+        for watch, step in _with_others(harm).items()
+        if any(module is finding.site.module for _, module in watch.named_modules())
+        or any(tensor is finding.state for tensor in watch.state())
+    }
+    harm.steps = harm.steps | holders
+    return list(holders | harm.steps)

@@ -1,0 +1,109 @@
+"""One model's policy, what has happened under it, and what it can put back."""
+
+import weakref
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+from nancheck import _torch
+from nancheck._capture.recording import notes_of
+from nancheck._capture.savepoint import Savepoint
+from nancheck._faults import contained
+from nancheck._gradients import parameters_of
+from nancheck._hooks.threads import machine
+from nancheck._incident import Incident
+from nancheck._measures.measures import Measures
+from nancheck._recovery.claims import cause_of
+from nancheck._recovery.policy import Action, Policy, Strikes
+from nancheck._recovery.snapshots import Snapshots
+from nancheck._report.folders import Archive
+from nancheck._step.harm import Harm, Verdict
+from nancheck._step.state import Step
+from nancheck._step.watch import Watch
+
+
+@dataclass(eq=False)
+class Guard:
+    policy: Policy
+    strikes: Strikes
+    snapshots: Snapshots
+    archive: Archive | None
+    measures: Measures
+    incidents: list[Incident]
+    warnings: list[str]
+    causes: set[Hashable] = field(default_factory=set)
+    unshared: set[Hashable] = field(default_factory=set)  # causes that other ranks do not know
+    savepoint: tuple[int, Savepoint] | None = None  # undoes the updates of that round
+    # An exception jumps over a `zero_grad` that follows the step. With each one's version.
+    stale: list[tuple[Tensor, "weakref.ref[Tensor]", int | None]] = field(default_factory=list)
+
+    @property
+    def intervenes(self) -> bool:
+        return self.policy is not Action.WARN
+
+    def add(self, incident: Incident) -> None:
+        self.causes.add(cause_of(incident))
+        self.incidents.append(incident)
+
+    def can_undo(self, watch: Watch) -> bool:
+        if self.savepoint is not None and self.savepoint[0] != watch.counter.rounds:
+            self.savepoint = None
+        return self.savepoint is not None
+
+    def keep_undoable(self, watch: Watch, step: Step | None) -> None:
+        """Copy the state as it was before this step, in case a later part of the step does harm."""
+        if self.intervenes:
+            optimizers, pairs = watch.known_optimizers(), notes_of(step).buffers_before()
+            pairs += [(p, p) for optimizer in optimizers for p in parameters_of(optimizer)]
+            self.savepoint = watch.counter.rounds, Savepoint(pairs, optimizers)
+
+    def undo(self, watch: Watch, step: int, verdict: Verdict, *, damage_stays: bool) -> None:
+        """Unless `damage_stays`, damage that this does not undo is found again at the next step."""
+        watch.ledger.harmed |= damage_stays
+        watch.buffers.note_restored()
+        if not damage_stays:
+            watch.ledger.forget(damage for harm in verdict.harms for damage in harm.damage)
+        if verdict.can_drop:
+            if self.can_undo(watch) and self.savepoint is not None:
+                self.savepoint[1].restore()
+                self.savepoint = None
+            self.measures.note_skip(step)
+        if verdict.can_drop or verdict.recording is None:
+            left = ((p, p.grad) for p in watch.trained_parameters() if p.grad is not None)
+            self.stale = [(p, weakref.ref(grad), _torch.version(grad)) for p, grad in left]
+
+    def clear_stale_gradients(self) -> None:
+        """Those that nobody has touched since their step was given up."""
+        stale, self.stale = self.stale, []
+        for parameter, reference, version in stale:
+            gradient = parameter.grad
+            if gradient is not None and gradient is reference():
+                parameter.grad = None if _torch.version(gradient) == version else gradient
+
+
+def restore_buffers(step: Step) -> None:
+    snapshots = {watch: before for watch, before in notes_of(step).snapshots.items() if before}
+    for snapshot in snapshots.values():
+        snapshot.restore()
+    # Calls that ran before this verdict came have copied the buffers with its damage.
+    for later in filter(None, (reading.sealed.step for reading in list(machine.unread))):
+        theirs = notes_of(later).snapshots
+        theirs.update({watch: before for watch, before in snapshots.items() if theirs.get(watch)})
+
+
+@contained("looking for damage")
+def is_damaged(watch: Watch, incident: Incident, harms: list[Harm]) -> bool:
+    """Whether this rank's state would be damaged even without the step."""
+    if incident.phase in ("state", "optimizer"):
+        # A rare row that began as NaN is in every snapshot too, so only its batches are skipped.
+        from_the_start = incident.tensor in watch.ledger.at_start
+        trained_with = from_the_start and watch.ledger.last_clean_sweep is not None
+        return not trained_with or any(harm.damage for harm in harms)
+    for harm in harms:
+        if harm.damage or (harm.buffers and not notes_of(harm.recording).can_restore(harm.buffers)):
+            return True
+    # Forward may have written to a parameter, or the origin may not be known.
+    found = watch.ledger.news(watch.scan()) or []
+    watch.ledger.forget(found)
+    return any(damage.spoils_steps for damage in found)

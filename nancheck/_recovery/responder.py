@@ -1,0 +1,188 @@
+"""Takes each verdict that needs more than measuring, and decides which harms are looked into."""
+
+from collections import Counter
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+from nancheck import _faults
+from nancheck._capture.recording import Recording, notes_of
+from nancheck._diagnosis import evidence
+from nancheck._diagnosis.diagnose import diagnose
+from nancheck._diagnosis.finding import Finding
+from nancheck._faults import contained
+from nancheck._hooks.threads import machine
+from nancheck._recovery.case import Case, let_through
+from nancheck._recovery.guard import Guard
+from nancheck._step.damage import find_damage
+from nancheck._step.harm import Harm, Observation, Sign, Verdict
+from nancheck._step.ranks import Team
+from nancheck._step.state import Ending, Outcome
+from nancheck._step.watch import Watch
+
+# A replay costs several steps. After this many of one symptom with nothing new to show for them,
+# only its 16th, 32nd, 64th... return is looked into.
+_PATIENCE = 8
+_MAX_SYMPTOMS = 4096
+_MAX_SKIPS_KEPT = 48
+_OFTEN_HARMLESS = (Sign.OUTPUT, Sign.BUFFER)
+
+
+class Responder(Guard):
+    """See `harm.Listener`."""
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self._fruitless = Counter[Hashable]()
+        # If the loss scale goes on falling, its skipped steps show when the cause began.
+        self._skips: list[tuple[int, Recording]] = []
+        # When the first of several optimizers steps, bad gradients of another may yet be mended or
+        # cleared, so they are no harm then. But only then can the step be replayed.
+        self._postponed: tuple[Harm, Finding] | None = None
+        _faults.listeners.add(self)
+
+    def begin_step(self, watch: Watch) -> None:
+        if self.stale:
+            self.clear_stale_gradients()
+        if self._skips and watch.counter.next - self._skips[-1][0] > watch.every:
+            self._forget_skips(keep=0)
+        self._postponed = None
+
+    def wants_snapshot(self, watch: Watch) -> bool:
+        return self.snapshots.is_due(watch.counter.rounds)
+
+    def observe(self, watch: Watch, step: int, observation: Observation) -> None:
+        self.measures.observe(watch, step, observation)
+
+    def close(self) -> None:
+        _faults.listeners.discard(self)
+        self._forget_skips(keep=0)
+        self.snapshots.release()
+        self._postponed, self.savepoint, self.stale = None, None, []
+
+    def respond(self, verdict: Verdict) -> Outcome:
+        for watch, step in verdict.steps.items() if verdict.skipped else ():
+            watch.listener.keep_skip(step, notes_of(verdict.recording))
+        if not verdict.tally.harmed:
+            self._prepare_for_trouble(verdict)
+            return Outcome()
+        if verdict.team is None and verdict.recording is not None and verdict.recording.reported:
+            return let_through(verdict.steps)  # it follows from what was warned of earlier
+        symptoms: list[Hashable] = []
+        looks = [harm for harm in verdict.harms if self._is_worth_a_look(harm, symptoms)]
+        with _gathered(verdict, wanted=any(not harm.damage for harm in looks)):
+            found = next(self._findings(verdict, looks), None)
+            case = Case(verdict, found)
+            if not case.find_origin():
+                return Outcome()
+            plan = case.decide()
+            incident = case.report(plan)
+        if incident is not None or (plan.action and found is not None and found[0].buffers):
+            for symptom in symptoms:
+                del self._fruitless[symptom]
+        return case.act(plan, incident)
+
+    def keep_skip(self, step: int, recording: Recording) -> None:
+        machine.hold(recording)
+        self._skips.append((step, recording))
+        self._forget_skips(keep=_MAX_SKIPS_KEPT)
+        while sum(kept.tape.bytes for _, kept in self._skips[:-1]) > recording.tape.byte_limit:
+            self._forget_skips(keep=len(self._skips) - 1)
+
+    def _forget_skips(self, *, keep: int) -> None:
+        while len(self._skips) > keep:
+            machine.release(self._skips.pop(len(self._skips) // 2)[1])
+
+    @contained("keeping the state before an update")
+    def _prepare_for_trouble(self, verdict: Verdict) -> None:
+        tally, team, lead = verdict.tally, verdict.team, next(iter(verdict.steps))
+        complete = team is None or team.is_complete
+        for watch in verdict.swept:
+            guard: Responder = watch.listener
+            watch.ledger.note_clean_sweep(verdict.steps[watch])
+            if complete and tally.ready == tally.voters and guard.wants_snapshot(watch):
+                guard.snapshots.take(watch, verdict)
+                guard.strikes.note_snapshot(watch.counter.rounds)
+        if complete and 0 < tally.ready < tally.voters:
+            for watch in verdict.steps:  # uneven inputs have left the ranks at different counts
+                watch.listener.snapshots.make_due()
+        self._postponed, postpones = None, tally.postponing and not tally.bad_gradients
+        if postpones and verdict.later is not None and self._is_worth_a_look(verdict.later, []):
+            finding = self._diagnose(verdict.later)
+            self._postponed = None if finding is None else (verdict.later, finding)
+        if verdict.may_repeat or self._postponed or (postpones and team is not None):
+            self.keep_undoable(lead, verdict.recording)
+
+    def _findings(self, verdict: Verdict, harms: list[Harm]) -> Iterator[tuple[Harm, Finding]]:
+        postponed, self._postponed = None if verdict.fresh else self._postponed, None
+        for harm in harms:
+            if postponed is not None and harm.parameters:
+                yield postponed
+            finding = self._diagnose(harm)
+            if finding is not None and not _awaits_its_step(harm, finding, verdict):
+                yield harm, finding
+
+    def _is_worth_a_look(self, harm: Harm, symptoms: list[Hashable]) -> bool:
+        """If so, its symptom is added to `symptoms`."""
+        symptom = evidence.symptom(harm) or harm.sign
+        if len(self._fruitless) > _MAX_SYMPTOMS:
+            self._fruitless.clear()
+        # Harm that an update would apply is never waved through to save time.
+        if harm.sign in _OFTEN_HARMLESS or not any(watch.intervenes() for watch in harm.steps):
+            times = self._fruitless[symptom] = self._fruitless[symptom] + 1
+            if times > _PATIENCE and times & (times - 1) and harm.sign is not Sign.SKIP:
+                for watch in harm.steps:
+                    watch.ledger.harmed |= harm.sign in (Sign.LOSS, Sign.GRADIENT)
+                return False
+        symptoms.append(symptom)
+        return True
+
+    def _diagnose(self, harm: Harm) -> Finding | None:
+        try:
+            return diagnose(harm, self._skips)
+        except Exception as error:
+            _faults.contain(error, "diagnosing a harm")
+        if harm.sign in (*_OFTEN_HARMLESS, Sign.SKIP):
+            return None
+        return Finding(None, notes=["nancheck failed to diagnose it"])
+
+
+@contextmanager
+def _gathered(verdict: Verdict, *, wanted: bool) -> Iterator[None]:
+    """Every rank enters this. Sharded models are gathered if any wants to, and all have room."""
+
+    def ask_all(team: Team, has_room: bool) -> bool:
+        answers = team.gather((wanted, has_room))
+        return any(wants for wants, _ in answers) and all(can for _, can in answers)
+
+    try:
+        for watch in verdict.steps:
+            if verdict.team is not None and (model := watch.model) is not None:
+                wholes = (a.gather(model, partial(ask_all, verdict.team)) for a in watch.adapters)
+                watch.whole = next(filter(None, wholes), None)
+        yield
+    finally:
+        for watch in verdict.steps:
+            watch.whole = None
+
+
+@contained("looking at a harm")
+def _awaits_its_step(harm: Harm, finding: Finding, verdict: Verdict) -> bool:
+    """Validation between micro-batches may meet a buffer that one of them has spoiled.
+
+    The verdict on their step will name the true origin, and restore the buffer.
+    """
+    state, is_update = finding.state, verdict.can_drop or verdict.ending is Ending.BY_HAND
+    if finding.phase != "state" or state is None or is_update:
+        return False
+    for watch in harm.steps:
+        if (training := watch.step) is None or training is verdict.recording:
+            continue
+        names = [b.name for b in watch.buffers.all() if b.tensor is state]
+        before = training.snapshot_of(watch)
+        copy = before.copy_of(names[0]) if before and names else None
+        if copy is not None and find_damage([state], ()) and not find_damage([copy], ()):
+            watch.buffers.note_restored()  # so that the verdict does not take it for known
+            return True
+    return False

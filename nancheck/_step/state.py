@@ -1,0 +1,204 @@
+"""The state that `machine.py` keeps. Anyone may read it; only the machine writes it."""
+
+import enum
+import threading
+from collections import deque
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+from torch import Tensor
+
+from nancheck._step.adapter import Adapter
+from nancheck._step.counter import StepCounter
+from nancheck._step.records import MAX_LABELS, ModuleCall, RecordLog
+
+_MAX_BACKWARDS = 4096
+
+
+class Stage(enum.Enum):
+    FORWARD = "all torch code outside the model may be part of the loss"
+    BACKWARD = "only code that touches a gradient or a noted tensor is; the rest loads data"
+    ENDED = "nothing more is added to the step"
+
+
+class Ending(enum.Enum):
+    UPDATE = "an optimizer or an engine is about to apply the gradients"
+    BACKWARD = "there is no optimizer, so the loop will apply the gradients by itself"
+    BY_HAND = "the loop is applying them now, which only an exception can stop"
+    CALL = "a call without gradients has returned"
+    GIVEN_UP = "no update will come"
+    PART = "some calls are over, and the step goes on"
+    UNJUDGED = "the call raised, nobody watches any more, or the update shares another's fate"
+    UPDATED = "after the step: a look at what its update left"
+    CLOSE = "after all steps: a last look at the state"
+
+
+class Suspect(NamedTuple):
+    """A loss or an output, which is harm if its record says so."""
+
+    is_loss: bool
+    slot: int
+    value: Any  # its name on the tape
+    # For a scalar that the loop only looked at: it was a loss if this call was given up.
+    looked_at_after: ModuleCall | None = None
+
+    def may_be_a_metric(self) -> bool:
+        return self.looked_at_after is not None and self.looked_at_after.awaits_backward()
+
+
+class Run:
+    """Where one model stands between steps. `Watch` answers the questions at the end."""
+
+    is_trainable = True
+
+    def __init__(self, counter: StepCounter, every: int) -> None:
+        self.counter, self.start, self.every = counter, counter.next, every
+        self.turn = threading.RLock()
+        self.closed = False
+        self.step: Step | None = None  # the latest that is open, and that backward may reach
+        self.sweeping = False
+        self.next_sweep, self.sweep_asked = self.start, True
+        self.had_trouble = False  # so the next step is a sweep too
+        self.idle_calls = self.backwards = self.incidents = 0  # so far
+        self.dropped_round: int | None = None
+        self.updated_step: int | None = None  # the latest with an update that cannot be undone
+
+    def was_dropped(self) -> bool:
+        return self.dropped_round == self.counter.rounds
+
+    def expects_optimizer(self) -> bool:
+        return self.counter.has_stepped or bool(self.optimizers())
+
+    def optimizers(self) -> Sequence[object]:
+        raise NotImplementedError
+
+    def parameters(self) -> list[Tensor]:
+        raise NotImplementedError
+
+    def intervenes(self) -> bool:
+        """Whether its policy may raise or drop a step."""
+        raise NotImplementedError
+
+    def gradient_mark(self) -> Hashable:
+        """Cheap. It changes when the gradients are cleared, and is None while there are none."""
+
+    def has_gradients(self) -> bool:
+        """Any that is not zero."""
+        raise NotImplementedError
+
+    def clear_stale_gradients(self) -> None:
+        """Those that a dropped step has left."""
+
+    def prepare(self, *, sweep: bool) -> None:
+        """The model is joining a step."""
+
+
+class Step:
+    """`Recording` adds the notes that a replay needs."""
+
+    outside = True  # False if only the gradients that come back show a backward pass
+
+    def __init__(self, log: RecordLog) -> None:
+        self.log = log
+        self.stage = Stage.FORWARD
+        self.runs: list[Run] = []
+        self.calls: deque[ModuleCall] = deque()  # those with a graph, less abandoned ones in front
+        self.suspects: list[Suspect] = []
+        self.scaled = False
+        self.scaled_losses: list[Suspect] | None = None  # since the last backward pass
+        self.backwards = 0  # that reached a model, since the last update
+        self.marks: list[Hashable] = []  # of each run's gradients, as backward left them
+        self.cleared = False  # its gradients were, with no update
+        self.weights_moved = False  # by the loop or the optimizer, during the step
+        self.in_graph = False  # a call began inside a compiled graph
+        self.abandoned = 0  # calls that no backward pass can reach, and that are still noted
+        self.evaluates = False  # with gradients on, for so long that a sweep should not go on
+        self.updates = 0  # that it outlived
+        self.reported = False  # and the run goes on regardless
+        self.holders = 1
+
+    def numbers(self) -> dict[Run, int]:
+        """What each model that is still watched calls its next step."""
+        return {run: run.counter.next for run in self.runs if not run.closed}
+
+    def awaits_backward(self) -> bool:
+        return any(call.awaits_backward() for call in self.calls)
+
+    def takes_targets(self) -> bool:
+        return self.stage is Stage.FORWARD and not (self.is_full(0.5) or self.is_heavy())
+
+    def is_full(self, share: float = 1.0) -> bool:
+        return len(self.log.table) >= share * MAX_LABELS or self.backwards >= share * _MAX_BACKWARDS
+
+    def is_heavy(self) -> bool:
+        """Whether its notes take half of the memory that they may."""
+        return False
+
+    def sees_all_code(self) -> bool:
+        """Whether every write to a gradient since the backward pass has been noticed."""
+        return False
+
+    def snapshot_of(self, run: Run) -> Any:
+        """The model's buffers as they were before the step, if they were copied."""
+
+    def forget_before(self, call: ModuleCall) -> None:
+        """Drop the notes of all that came before it."""
+
+    def clear_notes(self) -> None:
+        self.log.clear()
+
+
+class Sealed(NamedTuple):
+    """What a verdict is about."""
+
+    ending: Ending
+    step: Step | None
+    numbers: dict[Run, int]  # the models, each with its number for the step
+    suspects: list[Suspect]
+    adapter: Adapter | None = None
+    fresh: bool = False  # the gradients have not been judged for another optimizer
+    repeated: bool = False  # a later evaluation of an update's closure
+    before: "Reading | None" = None  # UPDATED: the update's own
+
+
+class Outcome(NamedTuple):
+    """What came of a verdict. By default, nothing."""
+
+    harmed: Sequence[Run] = ()  # the models that an incident concerns
+    let_through: bool = False  # it was only reported
+    dropped: bool = False
+    error: BaseException | None = None  # to raise
+    skipped: bool = False  # by the loss scaler
+    swept: bool = False  # the state was scanned, and is to be again after the update
+    irreversible: bool = False  # the update will move weights, of which there is no copy
+    premature: bool = False  # an optimizer turned up, so the step has not ended after all
+
+
+class Reading(Protocol):
+    """A verdict that has not been read. Making one starts its scans."""
+
+    sealed: Sealed
+    votes: bool  # other ranks take part
+
+    def can_wait(self) -> bool:
+        """Whether nothing depends on it now, and reading it would hold up the run."""
+
+    def is_ready(self, *, wait: bool) -> bool: ...
+
+    def read(self, earlier: Sequence[Any]) -> Outcome:
+        """The harms of `earlier` readings count towards it."""
+
+
+@dataclass
+class Update:
+    adapter: Adapter
+    runs: Sequence[Run]  # none if it trains no watched model
+    numbers: dict[Run, int]  # none until it is first judged
+    backward: int = -1  # the number of the backward pass that it runs in
+    depth: int = 1
+    in_closure: bool = False
+    judged: bool = False
+    swept: Reading | None = None
+    dropped: bool = False
+    after_drop: Callable[[], None] | None = None

@@ -1,1 +1,0 @@
-"""What runs on healthy steps: probes, step boundaries, and the notes that a replay needs."""
