@@ -1,4 +1,4 @@
-"""A fault inside nancheck costs a warning and some detail, never the user's run."""
+"""A fault inside nancheck costs a warning and some detail. Only an unchecked update raises."""
 
 import logging
 import os
@@ -10,6 +10,7 @@ from typing import Any, ParamSpec, TypeVar
 
 from nancheck import _torch
 from nancheck._incident import NonFiniteError
+from nancheck._wording import as_text
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -24,6 +25,7 @@ listeners = weakref.WeakSet[Any]()  # each has a list of `warnings`
 
 def warn(message: str, *, to: Any = None) -> None:
     """`to` is the one listener that it concerns."""
+    message = as_text(message)
     logger.warning("%s", message)
     for listener in list(listeners) if to is None else [to]:
         listener.warnings.append(message)
@@ -37,6 +39,18 @@ def let_through(error: BaseException) -> BaseException:
 
 def is_meant(error: BaseException) -> bool:
     return isinstance(error, NonFiniteError) or _MEANT in vars(error)
+
+
+def unchecked(cause: BaseException) -> BaseException:
+    """The error for an update that was held back because its check did not finish."""
+    if not isinstance(cause, Exception) or is_meant(cause):
+        return cause
+    error = RuntimeError(
+        f"nancheck could not check this step, so it did not let the update go ahead: {cause!r:.300}"
+        '. With on_incident="warn", an unchecked update goes ahead.'
+    )
+    error.__cause__ = cause
+    return let_through(error)
 
 
 def contain(error: Exception, doing: str) -> None:
@@ -61,11 +75,16 @@ def contained(
     def decorate(function: Callable[Arguments, Result]) -> Callable[Arguments, Result | None]:
         @_torch.never_compiled
         def guarded(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result | None:
+            # A selective checkpoint would count our operations among the model's.
+            modes = _torch.pop_users_modes() if _torch.count_dispatch_modes() else None
             try:
                 return function(*args, **kwargs)
             except Exception as error:
                 contain(error, doing)
                 return None
+            finally:
+                if modes:
+                    _torch.push_modes(modes)
 
         return wraps(function)(guarded)
 

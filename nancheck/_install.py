@@ -104,10 +104,13 @@ def install(
             uninstall(watch)
     monitor, patches = Monitor(model, settings, policy, strikes, snapshots, archive), ExitStack()
     _torch.forget_code_compiled_for(set(map(type, [model, *choose_blocks(model)])))
+    patches.enter_context(_patches.stack_room)
     if outside:
         _patches.patch_process(patches, settings.optimizers)
     else:
         _patches.patch_instances(patches, model, settings.optimizers, scaler)
+    if snapshots.are_kept:
+        _patches.patch_loading(patches, model, outside=outside)
     # Runs once: at `close`, or when the model is dropped without one.
     monitor._watch.undo.callback(weakref.finalize(model, patches.close))
     named = (*monitor._watch.named_modules(), *model.named_parameters())

@@ -12,11 +12,12 @@ from nancheck import _torch
 from nancheck._adapters.ddp import Ddp
 from nancheck._adapters.fsdp import Fsdp
 from nancheck._adapters.wrappers import Lightning
+from nancheck._coverage import Coverage, coverage_of
 from nancheck._diagnosis.second_look import gradients_at, overflows_in
 from nancheck._faults import contained
 from nancheck._files import write_json
 from nancheck._hooks.calls import run_outermost
-from nancheck._hooks.function_mode import hide_mode, show_mode
+from nancheck._hooks.function_mode import ModeHidden, hide_mode, hold_writes, show_mode
 from nancheck._hooks.probes import place_probes
 from nancheck._hooks.threads import machine, thread
 from nancheck._incident import Incident
@@ -60,6 +61,13 @@ class Monitor:
         self._watch.undo.callback(responder.close)
         self._watch.undo.callback(weakref.finalize(model, _let_go, weakref.ref(self._watch)).detach)
 
+    def coverage(self) -> Coverage:
+        """What is guarded and what is not, from what nancheck has seen happen so far."""
+        if not self._watch.closed and not _torch.is_tracing():
+            with ModeHidden():
+                self._watch.look_for_gaps(wait=True)
+        return coverage_of(self._watch)
+
     def metrics(self) -> dict[str, float]:
         """The latest gradient norms, loss scale and ranges, flat, for any logger.
 
@@ -90,6 +98,7 @@ class Monitor:
         try:
             if not self._watch.closed:
                 hide_mode()
+                hold_writes(None)
                 _check_last(self._watch)
                 self._measures.finish(self._watch)
         finally:
@@ -128,6 +137,7 @@ def _let_go(reference: "weakref.ref[Watch]") -> None:
     """A scan that is still on its device would keep a dropped model's weights there."""
     if (watch := reference()) is not None:
         machine.close(watch)
+        watch.forget_modules()
 
 
 def close_without_raising(monitor: Monitor) -> None:

@@ -4,7 +4,8 @@ tests/test_patches.py has, for each replaced attribute, a run that goes wrong wi
 """
 
 import os
-from contextlib import ExitStack
+import sys
+from contextlib import ExitStack, suppress
 from functools import partial
 
 import torch
@@ -19,7 +20,7 @@ from torch.optim.optimizer import (
 from nancheck import _inventory, _torch
 from nancheck._adapters import ddp, scaler
 from nancheck._adapters.optimizer import after_step, before_step
-from nancheck._hooks import backward, checkpoints, function_mode
+from nancheck._hooks import backward, checkpoints, function_mode, outsiders
 from nancheck._hooks.calls import unwatched_calls
 from nancheck._hooks.wrapping import Around, Shared, replace, undo_all_met, wrap, wrap_method
 
@@ -52,6 +53,7 @@ def _patch_torch(undo: ExitStack) -> None:
 def _patch_call_slot(undo: ExitStack) -> None:
     if hasattr(nn.Module, _torch.CALL_OVERRIDE):
         replace(undo, nn.Module, _torch.CALL_OVERRIDE, unwatched_calls)
+        undo.callback(outsiders.forget_all)
 
 
 def _patch_join(undo: ExitStack) -> None:
@@ -59,7 +61,23 @@ def _patch_join(undo: ExitStack) -> None:
     wrap(undo, distributed.algorithms.join.Join, "__exit__", ddp.run_exit)
 
 
+def _make_room_on_the_stack(undo: ExitStack) -> None:
+    """Probes add frames to each call of a module, so a deep model needs a higher limit."""
+    limit = sys.getrecursionlimit()
+    sys.setrecursionlimit(raised := min(2 * limit, 2**31 - 1))
+
+    @undo.callback
+    def restore() -> None:
+        if sys.getrecursionlimit() == raised:
+            with suppress(RecursionError):  # the model was dropped from deep in the stack
+                sys.setrecursionlimit(limit)
+
+
+stack_room = Shared(_make_room_on_the_stack)
 call_slot, _torch_itself, _join = map(Shared, (_patch_call_slot, _patch_torch, _patch_join))
+_loading = Shared(
+    lambda undo: wrap(undo, nn.Module, "load_state_dict", checkpoints.run_load_state_dict)
+)
 _met = Shared(lambda undo: undo.callback(undo_all_met))
 
 
@@ -70,6 +88,14 @@ def patch_process(undo: ExitStack, optimizers: tuple[Optimizer, ...]) -> None:
         undo.enter_context(_join)
     for optimizer in optimizers or _inventory.existing_optimizers():
         checkpoints.follow(optimizer)
+
+
+def patch_loading(undo: ExitStack, model: nn.Module, *, outside: bool) -> None:
+    """Where snapshots are kept: a rollback must not go back past a checkpoint."""
+    if outside:
+        undo.enter_context(_loading)
+    elif "load_state_dict" not in vars(model):
+        wrap_method(undo, model, "load_state_dict", checkpoints.run_load_state_dict)
 
 
 def patch_instances(

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import wraps
 from operator import attrgetter, methodcaller
+from types import CellType
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
@@ -83,6 +84,7 @@ foreach_mul_ = _private("_foreach_mul_", _OTHER_DEVICES)
 foreach_norm = _private("_foreach_norm", _OTHER_DEVICES)
 in_func_transform = _private("_C._are_functorch_transforms_active", _TRANSFORMS, _never)
 is_func_wrapper = _private("_C._functorch.is_functorch_wrapped_tensor", _TRANSFORMS, _never)
+is_batched = _private("_C._functorch.is_legacy_batchedtensor", _TRANSFORMS, _never)
 is_functional = _private("_is_functional_tensor", _TRANSFORMS, _never)
 is_lazy_zero = _private("Tensor._is_zerotensor", _TRANSFORMS, _never)
 _FakeTensor = _private("_subclasses.FakeTensor", _TRANSFORMS, ())
@@ -110,9 +112,27 @@ def any_dtensor(tensors: Iterable[object]) -> bool:
     )
 
 
+def awaited(tensor: Tensor) -> Tensor:
+    """The result of a functional collective, once that has arrived."""
+    module = sys.modules.get("torch.distributed._functional_collectives")
+    waits = module is not None and isinstance(tensor, module.AsyncCollectiveTensor)
+    return tensor.trigger_wait() if waits else tensor  # type: ignore[attr-defined]
+
+
+def held_by(wrapper: Any) -> list[Tensor]:
+    flatten = getattr(wrapper, "__tensor_flatten__", None)
+    held = (
+        vars(wrapper).values() if flatten is None else (getattr(wrapper, n) for n in flatten()[0])
+    )
+    return [value for value in held if isinstance(value, Tensor) and value is not wrapper]
+
+
 def version(tensor: Tensor) -> int | None:
     """The count of in-place writes; inference tensors keep none."""
     return None if tensor.is_inference() else tensor._version
+
+
+write_count: Callable[[Tensor], int] = attrgetter("_version")  # `version`, with no Python call
 
 
 def set_version(tensor: Tensor, value: int) -> None:
@@ -188,6 +208,27 @@ class DispatchMode(TorchDispatchMode):
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False
+
+
+_HIDING = "keep its own operations from dispatch modes"
+count_dispatch_modes = _private("_C._len_torch_dispatch_stack", _HIDING, int)
+
+
+@_needed_to(_HIDING)
+def pop_users_modes() -> list[Any]:
+    """Ours stay, and so do those with which torch traces a program."""
+    modes = []
+    while count := count_dispatch_modes():
+        top: Any = torch._C._get_dispatch_stack_at(count - 1)
+        if isinstance(top, DispatchMode) or hasattr(top, "_mode_key"):
+            break
+        modes.append(torch._C._pop_torch_dispatch_stack(None))
+    return modes
+
+
+def push_modes(modes: list[Any]) -> None:
+    for mode in reversed(modes):
+        torch._C._push_on_torch_dispatch_stack(mode)
 
 
 def operator_name(operator: Operator) -> str:
@@ -274,6 +315,10 @@ def buffers_of(module: nn.Module) -> dict[str, Tensor | None]:
     return module._buffers
 
 
+def children_of(module: nn.Module) -> dict[str, nn.Module | None]:
+    return module._modules
+
+
 def own_parameters(module: nn.Module) -> dict[str, Any]:
     return module._parameters
 
@@ -309,6 +354,10 @@ def is_tracing() -> bool:
         or (_TRANSFORMS not in lost and (_dispatch_mode(_FAKE) or _dispatch_mode(_PROXY)))
         or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
     )
+
+
+def is_capturing() -> bool:
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
 @_needed_to(_COMPILED)
@@ -487,6 +536,21 @@ state_dict_hooks: Callable[[Any], dict[int, Any]] = attrgetter("_optimizer_state
 def step_pre_hooks(optimizer: Any) -> "OrderedDict[int, Callable[..., Any]]":
     """The optimizer's own, which run after the global ones."""
     return optimizer._optimizer_step_pre_hooks  # type: ignore[no-any-return]
+
+
+_STEP_WRAPPER = _code_of("optim.Optimizer.profile_hook_step", "leave out a custom optimizer's step")
+
+
+def step_cell(optimizer: object) -> CellType | None:
+    """Where the wrapper that runs the step hooks keeps the `step` that it is about to call."""
+    step: Any = getattr(type(optimizer), "step", None)
+    while step is not None and _STEP_WRAPPER is not None:
+        code = getattr(step, "__code__", None)
+        if code is not None and code in _STEP_WRAPPER.co_consts and "func" in code.co_freevars:
+            cell: CellType = step.__closure__[code.co_freevars.index("func")]
+            return cell
+        step = getattr(step, "__wrapped__", None)
+    return None
 
 
 def unscales_by_itself(optimizer: object) -> bool:

@@ -26,11 +26,11 @@ def a_loss_is_judged_although_its_gradients_are_finite():
     assert [incident.phase for incident in monitor.incidents] == ["loss"]
 
 
-def a_loss_that_overflows_only_when_scaled_is_no_incident():
+def an_infinite_loss_is_told_from_the_scalers_overflow():
     model = Net()
     monitor = watch(model)
-    step(lambda x: 100 * model(x), sgd(model), scaler=GradScaler("cpu", 2.0**127))
-    assert not monitor.incidents
+    step(lambda x: 1e30 * model(x), sgd(model), scaler=GradScaler("cpu"))
+    assert monitor.incidents
 
 
 def a_step_that_the_scaler_skips_is_counted():
@@ -86,7 +86,7 @@ def a_teacher_keeps_its_fused_path():
 
 PATCHES = {
     (torch.autograd, "backward"): a_loss_is_judged_although_its_gradients_are_finite,
-    (GradScaler, "scale"): a_loss_that_overflows_only_when_scaled_is_no_incident,
+    (GradScaler, "scale"): an_infinite_loss_is_told_from_the_scalers_overflow,
     (GradScaler, "step"): a_step_that_the_scaler_skips_is_counted,
     (Optimizer, "zero_grad"): clearing_gradients_is_noted_once_however_many_there_are,
     (nn.utils.clip_grad, "_get_total_norm"): the_norm_is_known_from_before_torch_clips,

@@ -561,7 +561,6 @@ def test_a_cache_that_has_grown_stays_as_long_as_its_module_thinks(policy):
         "_recovery.responder.diagnose",
         "_recovery.case.build_incident",
         "_step.damage.Scan.damage",
-        "_step.ranks.Team.assemble",
     ],
 )
 def test_a_fault_inside_nancheck_does_not_let_the_harm_through(part, monkeypatch):

@@ -1,11 +1,13 @@
 """Any torch.optim.Optimizer, through its step hooks."""
 
+import inspect
 import weakref
 from collections.abc import Callable
-from functools import partial, wraps
+from functools import lru_cache, partial, wraps
 from typing import Any
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 from torch.optim import LBFGS, Optimizer
 
@@ -27,6 +29,8 @@ _evaluate_again = weakref.WeakSet[Optimizer]()
 
 
 class TorchOptimizer(Adapter):
+    has_begun = False  # its step is past the hooks, and has called its closure
+
     def __init__(self, optimizer: Optimizer) -> None:
         self.optimizer = optimizer
         self.repeats = isinstance(optimizer, LBFGS) or optimizer in _evaluate_again
@@ -35,15 +39,18 @@ class TorchOptimizer(Adapter):
         return ByHand(parameters_of(self.optimizer)).gradients()
 
     def drop(self) -> Callable[[], None] | None:
-        """A hook cannot stop an optimizer's step, but optimizers pass over parameters without a
-        gradient. Counts that they keep regardless are put back afterwards."""
+        """A hook cannot stop an optimizer's step. Torch's own pass over parameters without a
+        gradient. Any other is left out or, once it has begun, run on zeros and undone."""
         optimizer, (parameters, gradients) = self.optimizer, self.gradients()
+        is_stock = type(optimizer).step.__module__.startswith("torch.optim.")
+        is_safe = is_stock or (not self.has_begun and _leave_out_step(self))
         weights = ((p, p) for p in parameters_of(optimizer))
-        savepoint = Savepoint(weights, [optimizer]) if self.repeats else None
+        savepoint = None if is_safe and not self.repeats else Savepoint(weights, [optimizer])
+        counts = {k: v for k, v in vars(optimizer).items() if type(v) in (int, float, bool)}
         groups = [dict(group) for group in optimizer.param_groups]
         state = {k: dict(v) if type(v) is dict else v for k, v in optimizer.state.items()}
-        for parameter in parameters:
-            parameter.grad = None
+        for parameter, gradient in zip(parameters, gradients, strict=True):
+            parameter.grad = None if is_safe else torch.zeros_like(gradient)
 
         def reveal() -> None:
             """Code after the step may expect gradients, as it has them after a scaler's skip."""
@@ -52,12 +59,31 @@ class TorchOptimizer(Adapter):
             for group, saved in zip(optimizer.param_groups, groups, strict=False):
                 group.clear()
                 group.update(saved)
+            vars(optimizer).update(counts)
             optimizer.state.clear()
             optimizer.state.update(state)
             if savepoint is not None:
                 savepoint.restore()
 
         return reveal
+
+
+def _leave_out_step(adapter: Adapter) -> bool:
+    """For one call, put a gate in the place of the `step` that torch calls after the hooks."""
+    if (cell := _torch.step_cell(adapter.optimizer)) is None:
+        return False
+    step, dropped = cell.cell_contents, weakref.ref(adapter)
+
+    @_torch.compiled_through
+    def gate(*args: Any, **kwargs: Any) -> Any:
+        update = machine.thread.update
+        if update is None or update.adapter is not dropped():
+            return step(*args, **kwargs)  # another optimizer of this class
+        cell.cell_contents = step
+        return None
+
+    cell.cell_contents = wraps(step)(gate)
+    return True
 
 
 @_torch.compiled_through
@@ -80,12 +106,18 @@ def after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
 def _begin(optimizer: Optimizer, args: Any, kwargs: Any, is_global: bool) -> Any:
     """`args` begins with the optimizer. Returns other arguments for its step, or None."""
     checkpoints.follow(optimizer)
+    if isinstance(flag := vars(optimizer).get("found_inf"), Tensor):
+        # A scaler sums its flags over devices or ranks, and fused kernels skip only at exactly 1.
+        vars(optimizer)["found_inf"] = flag.clamp(max=1)
     if (update := updates.begin(TorchOptimizer(optimizer))) is None:
         return None
     if callable(kwargs.get("closure")):
-        return args, {**kwargs, "closure": _judged(update, kwargs["closure"])}
-    if len(args) > 1 and callable(args[1]):
-        return (args[0], _judged(update, args[1]), *args[2:]), kwargs
+        return args, {**kwargs, "closure": _Closure(update, kwargs["closure"])}
+    if len(args) > 1 and callable(args[1]) and not isinstance(args[1], nn.Module | type):
+        has_gradients = any(step.backwards for step in machine.steps_of(update.runs))
+        if has_gradients and not _takes_a_closure(type(optimizer).step):
+            updates.judge(update)  # it may never be called
+        return (args[0], _Closure(update, args[1]), *args[2:]), kwargs
     hooks = _torch.step_pre_hooks(optimizer)
     if is_global and update.runs and hooks and hooks.keys() != {_LAST_HOOK}:
         # The user's hooks may still change the gradients, so judge after them.
@@ -112,17 +144,37 @@ def _end(optimizer: Optimizer) -> None:
         updates.end(update)
 
 
-def _judged(update: Update, closure: Callable[..., Any]) -> Callable[..., Any]:
-    first_loss: list[Any] = []
+@lru_cache(maxsize=256)
+def _takes_a_closure(step: Callable[..., Any]) -> bool:
+    """As far as the name of its first argument tells."""
+    others = list(inspect.signature(step).parameters.values())[1:2]
+    return any("closure" in p.name or p.kind is p.VAR_POSITIONAL for p in others)
+
+
+class _Closure:
+    """Has each evaluation judged. In all else it is the closure, which may be any object."""
+
+    def __init__(self, update: Update, closure: Callable[..., Any]) -> None:
+        vars(self).update(__wrapped__=closure, _nancheck=(update, []))
 
     @_torch.compiled_through
-    def judged(*args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        update, first_loss = self._nancheck
+        update.adapter.has_begun = True
         if first_loss:
             _evaluate_again.add(update.adapter.optimizer)
-        if update.dropped:
+        if update.dropped and first_loss:
             return first_loss[0]  # with no gradients, a line search soon ends
-        loss = updates.run_closure(update, closure, args, kwargs)
+        loss = updates.run_closure(update, self.__wrapped__, args, kwargs)
         first_loss[:] = first_loss or [loss]
         return first_loss[0] if update.dropped else loss
 
-    return wraps(closure, updated=())(judged)
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self)["__wrapped__"], name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self.__wrapped__, name, value)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self.__wrapped__)

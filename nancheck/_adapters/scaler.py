@@ -13,9 +13,11 @@ from nancheck._capture.tape import Kind
 from nancheck._capture.trees import tensors_in
 from nancheck._faults import contained
 from nancheck._hooks import updates
+from nancheck._hooks.backward import step_that_made
+from nancheck._hooks.frames import caller
 from nancheck._hooks.function_mode import ModeHidden, run_as_one_entry
 from nancheck._hooks.threads import machine, thread
-from nancheck._hooks.wrapping import undo_for, wrap_method
+from nancheck._hooks.wrapping import original_of, undo_for, wrap_method
 from nancheck._step.adapter import LossScale
 from nancheck._step.state import Update
 
@@ -24,7 +26,8 @@ class ScaledOptimizer(TorchOptimizer):
     def __init__(self, scaler: GradScaler, optimizer: Any, scale: Tensor) -> None:
         super().__init__(optimizer)
         self._scaler, floor = scaler, getattr(scaler, "min_scale", 0.0)
-        self._scale = LossScale(scale, _torch.overflow_flags(scaler, optimizer), floor)
+        flags = _torch.overflow_flags(scaler, optimizer)
+        self._scale = LossScale(scale, flags, floor, type(scaler).__name__)
 
     def loss_scale(self) -> LossScale:
         return self._scale
@@ -51,7 +54,7 @@ def run_step(
     if update is None:
         return original(scaler, optimizer, *args, **kwargs)
     try:
-        result = None if update.dropped else original(scaler, optimizer, *args, **kwargs)
+        result = None if update.dropped else caller()(original, (scaler, optimizer, *args), kwargs)
     except BaseException:
         updates.fail()
         raise
@@ -64,6 +67,8 @@ def _begin(scaler: GradScaler, optimizer: Any) -> Update | None:
     scale = _torch.scale_of(scaler)
     if scale is None or not hasattr(optimizer, "param_groups"):
         return None  # also a disabled scaler, which leaves it all to the optimizer
+    if original_of(type(scaler).scale) is type(scaler).scale and "scale" not in vars(scaler):
+        wrap_method(undo_for(scaler), scaler, "scale", run_scale)  # a subclass has its own
     if (update := updates.begin(ScaledOptimizer(scaler, optimizer, scale))) is not None:
         updates.judge(update)
     return update
@@ -81,10 +86,11 @@ def run_scale(original: Callable[..., Any], scaler: GradScaler, outputs: Any) ->
 
 @contained("noting a scaled loss")
 def _note_losses(scaler: GradScaler, outputs: Any) -> Tensor | float | None:
-    recording = machine.open_step()
-    if recording is None or thread.busy or not scaler.is_enabled() or _torch.is_tracing():
+    if thread.busy or not scaler.is_enabled() or _torch.is_tracing():
         return None
     with ModeHidden():
+        if (recording := machine.open_step() or step_that_made(tensors_in(outputs))) is None:
+            return None
         machine.loss_is_scaled(recording, recording.losses_among(tensors_in(outputs)))
     if recording.outside and _torch.UNSCALE_METHOD not in vars(scaler):
         wrap_method(undo_for(scaler), scaler, _torch.UNSCALE_METHOD, _run_unscale)

@@ -10,12 +10,15 @@ from torch import Tensor
 from nancheck._capture.context import RandomState
 from nancheck._capture.sites import Site
 from nancheck._capture.tape import Call, Entry, Kind, Tape, Value
-from nancheck._step.buffers import Buffer, Snapshot
+from nancheck._ops.pieces import unwrapped
+from nancheck._step.buffer_set import BufferSet
+from nancheck._step.buffers import Snapshot
 from nancheck._step.records import ModuleCall, RecordLog
 from nancheck._step.state import Run, Stage, Step, Suspect
 from nancheck._step.watch import Watch
 
 MAX_ENTRIES = 50_000
+HANDS_OUT_MODULES = "its forward hands modules to other threads"
 
 
 def _is_buffer(watches: Iterable[Watch], tensor: Tensor) -> bool:
@@ -27,14 +30,18 @@ class Recording(Step):
         super().__init__(log or RecordLog())
         self.outside = watch.settings.outside
         self.snapshots: dict[Watch, Snapshot | None] = {}
+        self.outsiders: dict[BufferSet, Snapshot] = {}  # of unwatched modules
+        self.outsiders_in_step: set[BufferSet] = set()  # the others were called only before it
         # No method, which would leave every step to the garbage collector.
         self.is_buffer = partial(_is_buffer, self.snapshots)
         self.tape = Tape(watch.settings.replay_bytes, self.is_buffer)
 
-    def include(self, watch: Watch, *, copy_buffers: bool) -> None:
-        if self.snapshots.get(watch) is None:
-            sweep = self.log.table if watch.sweeping else None
-            self.snapshots[watch] = watch.buffers.snapshot(sweep) if copy_buffers else None
+    def include(self, watch: Watch, to_copy: BufferSet | None) -> None:
+        if self.snapshots.setdefault(watch, None) is None and to_copy is not None:
+            if to_copy is watch.buffers and to_copy.is_outdated():
+                watch.refresh()
+            with to_copy.turn:
+                self.snapshots[watch] = to_copy.snapshot(self.log.table, sweep=watch.sweeping)
 
     def random_state(self, *, quick: bool = True) -> RandomState:
         devices = {device for watch in self.snapshots for device in watch.devices}
@@ -52,7 +59,9 @@ class Recording(Step):
     def losses_among(self, tensors: Iterable[Tensor]) -> list[Suspect]:
         """Record the scalars."""
         write, value_of = self.log.table.write, self.tape.value_of
-        return [Suspect(True, write(t), value_of(t)) for t in tensors if is_scalar(t)]
+        scalars = list(filter(is_scalar, tensors))
+        pairs = zip(scalars, unwrapped(scalars), strict=True)
+        return [Suspect(True, write(values), value_of(tensor)) for tensor, values in pairs]
 
     def unused_outputs(self) -> set[int]:
         """The slots of those that no code outside has taken, such as the logits beside a model's
@@ -78,10 +87,6 @@ class Recording(Step):
         snapshots = (s for w, s in self.snapshots.items() if s and watch in (None, w))
         return [(b.tensor, c) for s in snapshots for b, c in zip(s.buffers, s.copies, strict=True)]
 
-    def can_restore(self, buffers: list[Buffer]) -> bool:
-        snapshots = filter(None, self.snapshots.values())
-        return {b.name for b in buffers} <= {b.name for s in snapshots for b in s.buffers}
-
     def is_full(self, share: float = 1.0) -> bool:
         return len(self.tape.entries) >= share * MAX_ENTRIES or super().is_full(share)
 
@@ -90,6 +95,14 @@ class Recording(Step):
 
     def sees_all_code(self) -> bool:
         return self.outside and bool(self.calls) and not (self.in_graph or self.is_full())
+
+    def why_no_replay(self) -> str | None:
+        if self.in_graph:
+            return "the model runs as part of a larger compiled graph"
+        if any(call.uses_threads for call in self.calls):
+            return HANDS_OUT_MODULES
+        over = self.tape.over_limit
+        return f"its inputs are larger than replay_bytes={self.tape.byte_limit}" if over else None
 
     def snapshot_of(self, run: Run) -> Snapshot | None:
         return self.snapshots.get(cast("Watch", run))
@@ -105,6 +118,7 @@ class Recording(Step):
         self.tape.clear()
         self.log.clear()
         self.snapshots.clear()
+        self.outsiders, self.outsiders_in_step = {}, set()
 
 
 def notes_of(step: Step | None) -> Recording:

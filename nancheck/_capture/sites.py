@@ -29,6 +29,11 @@ def is_users(filename: str) -> bool:
     return not (filename.startswith((_OURS, _TORCH)) or generated or filename == _CONTEXTLIB)
 
 
+@lru_cache(maxsize=4096)
+def is_ours(filename: str) -> bool:
+    return filename.startswith(_OURS)
+
+
 def module_of(frame: FrameType) -> nn.Module | None:
     """The module whose forward or hooks this frame runs.
 

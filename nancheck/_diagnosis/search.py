@@ -6,8 +6,8 @@ from typing import TypeVar
 from torch import Tensor
 
 from nancheck import _torch
-from nancheck._capture.recording import Recording, notes_of
-from nancheck._capture.tape import Entry, Kind, Value
+from nancheck._capture.recording import HANDS_OUT_MODULES, Recording, notes_of
+from nancheck._capture.tape import Call, Entry, Kind, Value
 from nancheck._diagnosis import evidence
 from nancheck._diagnosis.origin import Origin, Source, culprit
 from nancheck._diagnosis.replay import HarmNotRepeated, Replay, Unavailable, replaying
@@ -46,6 +46,8 @@ def require_replayable(recording: Recording) -> None:
         raise Unavailable("the optimizer steps while backward is still running")
     if recording.in_graph:
         raise Unavailable("the model ran inside a larger compiled graph, which keeps no inputs")
+    if any(isinstance(entry, Call) and entry.uses_threads for entry in recording.tape.entries):
+        raise Unavailable(HANDS_OUT_MODULES)
     if not any(entry.kind in (Kind.CALL, Kind.FUNCTION) for entry in recording.tape.entries):
         raise Unavailable("no call of the model was seen in it")
 

@@ -14,7 +14,8 @@ from nancheck._capture.sites import locate
 from nancheck._capture.tape import Call, Kind
 from nancheck._capture.trees import tensors_in
 from nancheck._faults import contained
-from nancheck._hooks.function_mode import ModeHidden, run_as_one_entry
+from nancheck._hooks.by_hand import Hold
+from nancheck._hooks.function_mode import ModeHidden, hold_writes, run_as_one_entry
 from nancheck._hooks.threads import machine, thread
 from nancheck._ops import handover
 from nancheck._step.state import Stage, Suspect
@@ -51,8 +52,14 @@ def _begin(original: Callable[..., None], args: Any, kwargs: Any) -> _Pass | Non
     given = dict(zip(("tensors", "", "retain_graph", "create_graph"), args, strict=False)) | kwargs
     keeps_graph = given.get("create_graph" if given.get("retain_graph") is None else "retain_graph")
     roots = tensors_in(given.get("tensors"))
-    recording = machine.open_step() or _step_of_another_thread(roots)
-    if recording is None or not recording.outside:
+    recording = machine.open_step() or step_that_made(roots)
+    if recording is None:
+        # The loss may have been computed here, unnoted, from another thread's outputs.
+        waiting = [step for step in machine.steps_of(active_watches()) if step.awaits_backward()]
+        if len(set(waiting)) != 1 or not (step := waiting[0]).outside:
+            return None
+        return _Pass(step, step.losses_among(roots), step.log.gradients_seen, bool(keeps_graph))
+    if not recording.outside:
         return None
     with recording.log.turn:
         if recording.stage is Stage.ENDED:
@@ -66,9 +73,10 @@ def _begin(original: Callable[..., None], args: Any, kwargs: Any) -> _Pass | Non
         return _Pass(recording, losses, recording.log.gradients_seen, bool(keeps_graph))
 
 
-def _step_of_another_thread(roots: list[Tensor]) -> Recording | None:
+def step_that_made(tensors: list[Tensor]) -> Recording | None:
+    """For a thread that has none open: the forward pass may have run on another."""
     recordings = machine.steps_of(active_watches())
-    return next((r for r in recordings if any(map(r.tape.value_of, roots))), None)
+    return next((r for r in recordings if any(map(r.tape.value_of, tensors))), None)
 
 
 @contained("ending a backward pass")
@@ -77,7 +85,9 @@ def _end(begun: _Pass) -> None:
     log.unused_outputs = ()
     # Otherwise it was some other model's loss.
     if log.gradients_seen > begun.gradients_before or thread.runner is not None:
-        machine.backward_ends(begun.recording, begun.losses, keeps_graph=begun.keeps_graph)
+        watches = list(begun.recording.snapshots)
+        if machine.backward_ends(begun.recording, begun.losses, keeps_graph=begun.keeps_graph):
+            hold_writes(Hold(watches))
 
 
 @_torch.compiled_through

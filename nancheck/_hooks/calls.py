@@ -1,9 +1,11 @@
 """The beginning and the end of an outermost call of a watched module."""
 
 import sys
+import threading
 import weakref
 from collections.abc import Callable
 from functools import partial
+from itertools import islice
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -17,11 +19,13 @@ from nancheck._capture.recording import Recording, is_scalar
 from nancheck._capture.sites import locate
 from nancheck._capture.tape import Call, Kind
 from nancheck._faults import contained
-from nancheck._hooks import backward
+from nancheck._hooks import backward, outsiders
 from nancheck._hooks.clamps import run_recording_clamps
 from nancheck._hooks.function_mode import (
+    FUSED,
     ModeHidden,
     hide_mode,
+    hold_writes,
     note_function,
     run_as_one_entry,
     show_mode,
@@ -31,9 +35,6 @@ from nancheck._hooks.runner import Runner
 from nancheck._hooks.threads import machine, thread, traffic
 from nancheck._step.records import Visit
 from nancheck._step.state import Stage, Suspect
-
-# These leave their fused path under any function mode, which changes results.
-_FUSED = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
 
 
 class _Begun(NamedTuple):
@@ -53,6 +54,8 @@ def run_outermost(
 ) -> Any:
     if _stands_aside(probe, module):
         return run(*args, **kwargs)
+    if thread.hold is not None and (thread.hold.has_held or torch.is_grad_enabled()):
+        hold_writes(None)
     hide_mode()
     begun = None
     try:
@@ -90,6 +93,11 @@ def _stands_aside(probe: Probe, module: nn.Module) -> bool:
         return True
     if thread.busy or not probe.watches or _torch.is_tracing():
         return True
+    if traffic.calls and module is not probe.watches[-1].model:
+        for call in list(traffic.calls.values()):
+            if any(module is inner for inner in islice(call.function.modules(), 1, None)):
+                call.uses_threads = True  # so this is a part of that call, and begins no step
+                return True
     return any(adapter.is_outside(module) for adapter in probe.watches[-1].adapters)
 
 
@@ -97,11 +105,15 @@ def begin_step(probe: Probe, module: nn.Module, training: bool, in_graph: bool) 
     recording = machine.call_begins(probe.watches[-1], training=training, in_graph=in_graph)
     if not in_graph:
         traffic.enter()  # only now, since ending the last step may have taken a replay
+    if training and not recording.calls:
+        outsiders.hand_over(recording)
     for watch in probe.watches:
-        machine.model_joins(recording, watch, training=training)
+        buffers = watch.buffers if training or recording.calls else watch.buffers_in(module)
+        share = buffers.modules / max(watch.buffers.modules, 1)
+        machine.model_joins(recording, watch, training=training, share=share)
         if watch.uncalled is module:
             watch.uncalled = None
-        recording.include(watch, copy_buffers=training or module.training)
+        recording.include(watch, buffers if training or module.training else None)
     return recording
 
 
@@ -129,6 +141,7 @@ def _begin(
     call.borrows_weights = _in_functional_call()
     recording.tape.freeze(call, args, kwargs)
     recording.tape.append(call)
+    traffic.calls[threading.get_ident()] = call
     runner = Runner(call, recording.log, partial(recording.tape.bind, call), through_wrapper)
     return _Begun(recording, runner, runner.begin(probe, module, args, kwargs))
 
@@ -173,11 +186,14 @@ class UnwatchedCalls:
     def __get__(self, module: nn.Module | None, owner: type | None = None) -> Any:
         if is_dynamo_compiling() or module is None:
             return None
-        if self.on_call is not None and sys._getframe(1).f_code is _torch.MODULE_CALL_CODE:
-            self.on_call(module)
-            if (probe := probe_of(module)) is not None:
-                return probe
-        if isinstance(module, _FUSED):
+        if sys._getframe(1).f_code is _torch.MODULE_CALL_CODE:
+            if self.on_call is not None:
+                self.on_call(module)
+                if (probe := probe_of(module)) is not None:
+                    return probe
+            if outsiders.may_change_buffers(module):
+                outsiders.before_call(module)
+        if isinstance(module, FUSED):
             return partial(_run_fused, module)
         inner = _torch.unwrap_compiled(module)
         if inner is None or thread.runner is not None or (probe := probe_of(inner)) is None:

@@ -9,6 +9,8 @@ from torch.optim import Optimizer
 
 from nancheck import _faults, _masks, _torch
 from nancheck._faults import contained
+from nancheck._gradients import parameters_of
+from nancheck._hooks.frames import caller
 from nancheck._hooks.function_mode import ModeHidden
 from nancheck._hooks.probes import probe_of
 from nancheck._hooks.threads import thread
@@ -59,11 +61,29 @@ def run_state_dict(original: Callable[..., Any], owner: Any, /, *args: Any, **kw
         return original(owner, *args, **kwargs)
     thread.in_state_dict = True  # a module calls its children's
     try:
-        saved = original(owner, *args, **kwargs)
+        saved = caller()(original, (owner, *args), kwargs)
         _after_state_dict(owner, saved)
     finally:
         thread.in_state_dict = False
     return saved
+
+
+def run_load_state_dict(
+    original: Callable[..., Any], owner: nn.Module, /, *args: Any, **kwargs: Any
+) -> Any:
+    """Stands in for Module.load_state_dict, where snapshots are kept."""
+    _note_load(owner)
+    return original(owner, *args, **kwargs)
+
+
+@contained("noting a loaded checkpoint")
+def _note_load(owner: nn.Module) -> None:
+    loaded = {id(parameter) for parameter in owner.parameters()}
+    for watch in active_watches():
+        # Not a target network or an average, which is loaded often and holds nothing to lose.
+        trained = (p for optimizer in watch.known_optimizers() for p in parameters_of(optimizer))
+        if not loaded.isdisjoint(map(id, trained if watch.known_optimizers() else watch.state())):
+            watch.listener.note_load()
 
 
 @contained("following an optimizer")

@@ -19,6 +19,7 @@ from torch.overrides import TorchFunctionMode
 from nancheck import _torch
 from nancheck._capture.sites import is_users, locate
 from nancheck._faults import contained
+from nancheck._hooks.frames import caller
 from nancheck._hooks.threads import thread
 from nancheck._step.records import MAX_LABELS, Clamp, RecordLog
 
@@ -37,9 +38,11 @@ class _ClampMode(TorchFunctionMode):
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        if not torch.compiler.is_dynamo_compiling() and getattr(func, "__name__", "") in _NAMES:
+        if torch.compiler.is_dynamo_compiling():
+            return func(*args, **kwargs)
+        if getattr(func, "__name__", "") in _NAMES:
             _record(func.__name__, (*args, kwargs.get("input")))
-        return func(*args, **kwargs)
+        return caller()(func, args, kwargs)
 
 
 _mode = _ClampMode()

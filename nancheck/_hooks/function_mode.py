@@ -2,6 +2,8 @@
 
 import sys
 from collections.abc import Callable
+from functools import partial
+from types import FrameType
 from typing import Any
 
 import torch
@@ -15,12 +17,19 @@ from nancheck._capture.sites import locate
 from nancheck._capture.tape import Entry, Kind, ParameterAlias
 from nancheck._capture.trees import tensors_in
 from nancheck._faults import contained
+from nancheck._hooks.by_hand import Hold
+from nancheck._hooks.frames import caller, follow_thread
 from nancheck._hooks.threads import machine, thread
 from nancheck._hooks.uses import Use, use_of
 from nancheck._ops import handover
 from nancheck._ops.pieces import is_plain
 from nancheck._step.state import Stage
 from nancheck._step.watch import active_watches
+
+# These leave their fused path under any function mode, which changes results.
+FUSED = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
+_FUSED_FORWARDS = {kind.forward.__code__: kind.forward for kind in FUSED}
+_DIM = Tensor.dim  # which each of them calls before it chooses
 
 
 class _NotingMode(TorchFunctionMode):
@@ -29,18 +38,25 @@ class _NotingMode(TorchFunctionMode):
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        if torch.compiler.is_dynamo_compiling() or machine.thread.step is None:
+        if torch.compiler.is_dynamo_compiling():
             return func(*args, **kwargs)
+        if (step := machine.thread.step) is None or step.stage is Stage.ENDED:
+            result = caller()(func, args, kwargs)
+            follow_thread(_retire)
+            return result
         use = use_of(func) if func.__hash__ is not None else Use.IGNORED
         # Loops over all parameters ask for these, so they take the short way.
         if use is Use.IGNORED:
+            if func is _DIM and (frame := sys._getframe(1)).f_code in _FUSED_FORWARDS:
+                _make_way(frame)
             return func(*args, **kwargs)
         if use is Use.GETS_GRADIENT:
-            if (gradient := func(*args)) is not None:
+            gradient = func(*args) if type(args[0]) is nn.Parameter else caller()(func, args, {})
+            if gradient is not None:
                 _name_gradient(args[0], gradient)
             return gradient
         noted = _before(func, use, args, kwargs)
-        result = func(*args, **kwargs)
+        result = caller()(func, args, kwargs)
         if noted is not None:
             _after(*noted, args, result, use in (Use.WRITES, Use.MARKS, Use.SETS_GRADIENT))
         return result
@@ -61,6 +77,44 @@ def show_mode() -> None:
     recording = machine.open_step()
     if recording is not None and recording.outside and recording.calls and not recording.in_graph:
         _torch.switch_mode(_mode, True)
+
+
+def _retire(*event: object) -> bool:
+    """The step is over, and perhaps the watch, so no later hook may come to this thread."""
+    return machine.open_step() is not None or hide_mode()
+
+
+@contained("making way for a fused module")
+def _make_way(frame: FrameType) -> None:
+    """Its `forward` was called directly. If it could take its fused path, note it as a whole."""
+    code, module = frame.f_code, frame.f_locals["self"]
+    trains = torch.is_grad_enabled() and any(p.requires_grad for p in module.parameters())
+    if module.training or trains:
+        return
+    given = {name: frame.f_locals[name] for name in code.co_varnames[1 : code.co_argcount]}
+    noted = _before_whole(Kind.OP, partial(_FUSED_FORWARDS[code], module), (), given)
+
+    def is_done(running: FrameType, event: str, result: Any) -> bool:
+        if running is not frame:
+            return False
+        hide_mode()
+        if event == "return":
+            if noted is not None:
+                _after(*noted, (), result, True)
+            show_mode()
+        return event == "return"
+
+    follow_thread(is_done)
+
+
+@_torch.never_compiled
+def hold_writes(hold: Hold | None) -> None:
+    """End this thread's hold, which may raise NonFiniteError, and begin another."""
+    ended, thread.hold = thread.hold, hold
+    for mode in filter(None, (ended, hold)):
+        _torch.switch_mode(mode, mode is hold)
+    if ended is not None:
+        ended.require_whole_state()
 
 
 class ModeHidden:

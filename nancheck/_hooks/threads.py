@@ -14,9 +14,10 @@ from typing import cast
 from nancheck import _torch
 from nancheck._capture.recording import Recording
 from nancheck._capture.tape import Call
+from nancheck._hooks.by_hand import Hold
 from nancheck._hooks.runner import Runner
 from nancheck._step.machine import Machine
-from nancheck._step.records import RecordLog
+from nancheck._step.records import ModuleCall, RecordLog
 from nancheck._step.state import Run
 from nancheck._step.verdict import start_reading
 from nancheck._step.watch import Watch
@@ -29,6 +30,7 @@ class _Thread(threading.local):
     busy = False  # inside something that the tape holds as a whole, or inside a replay
     replaying = False
     in_state_dict = False
+    hold: Hold | None = None  # from a dropped step with no optimizer to the next step
 
 
 def _new_recording(run: Run) -> Recording:
@@ -41,11 +43,16 @@ def forget_this_thread() -> None:
     vars(machine.thread).clear()
 
 
+def _begin_child() -> None:
+    """A data loader's worker must not go on noting its parent's step, or wait for its threads."""
+    forget_this_thread()
+    vars(traffic).update(vars(_Traffic()))
+
+
 thread, machine = _Thread(), Machine(_new_recording, start_reading)
 
 if hasattr(os, "register_at_fork"):
-    # A data loader's worker must not go on noting its parent's step.
-    os.register_at_fork(after_in_child=forget_this_thread)
+    os.register_at_fork(after_in_child=_begin_child)
 
 
 class _Traffic:
@@ -56,6 +63,7 @@ class _Traffic:
 
     def __init__(self) -> None:
         self._inside: set[int] = set()
+        self.calls: dict[int, ModuleCall] = {}  # the outermost ones, by thread
         self._open = threading.Event()
         self._open.set()
         self._replay = threading.Lock()
@@ -72,7 +80,8 @@ class _Traffic:
 
     @_torch.never_compiled
     def leave(self) -> None:
-        self._inside.discard(threading.get_ident())
+        self._inside.discard(me := threading.get_ident())
+        self.calls.pop(me, None)
 
     @contextmanager
     def stopped(self) -> Iterator[bool]:

@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from nancheck import _torch
-from nancheck._faults import contained, is_meant, let_through
+from nancheck._faults import contained, is_meant, let_through, unchecked
 from nancheck._gradients import gradients_of
 from nancheck._hooks.function_mode import hide_mode, show_mode
 from nancheck._hooks.threads import machine, thread
@@ -18,6 +18,11 @@ from nancheck._step.adapter import Adapter
 from nancheck._step.damage import find_damage
 from nancheck._step.state import Update
 from nancheck._step.watch import active_watches
+
+_CAPTURED = (
+    "The optimizer's step was captured in a CUDA graph, whose replays nancheck cannot check. "
+    "Capture only forward and backward, and call `step` outside the graph."
+)
 
 
 class ReplayReachedUpdate(Exception):
@@ -29,6 +34,9 @@ def begin(adapter: Adapter) -> Update | None:
     if thread.replaying:
         raise let_through(ReplayReachedUpdate())
     if _torch.is_tracing():
+        for watch in active_watches() if _torch.is_capturing() else ():
+            if watch.uses(adapter.optimizer):
+                watch.coverage.add_gap("captured", _CAPTURED)
         return None
     watches = [watch for watch in active_watches() if watch.uses(adapter.optimizer)]
     update = machine.update_begins(adapter, watches, _torch.backward_number())
@@ -41,7 +49,13 @@ def begin(adapter: Adapter) -> Update | None:
 def judge(update: Update) -> None:
     hide_mode()
     if update.runs:
-        _send(machine.update_is_due, update)
+        try:
+            _send(machine.update_is_due, update)
+        except Exception as error:
+            if is_meant(error) or not any(run.intervenes() for run in update.runs):
+                raise
+            update.adapter.abort()
+            raise unchecked(error) from error
     elif not update.dropped and _would_spread_harm(update.adapter):
         machine.drop(update)
 
@@ -58,8 +72,8 @@ def end(update: Update) -> None:
 def _send(event: Callable[[Update], None], update: Update) -> None:
     try:
         event(update)
-    except Exception as error:
-        if is_meant(error):  # any other is contained, and the update goes on
+    except BaseException as error:
+        if is_meant(error) or not isinstance(error, Exception):  # the others may be contained
             update.adapter.abort()
         raise
 
@@ -84,6 +98,8 @@ def run_closure(update: Update, closure: Callable[..., Any], args: Any, kwargs: 
 def _would_spread_harm(adapter: Adapter) -> bool:
     """For an optimizer of no watched model, such as that of a loss's own parameters: whether its
     gradients are non-finite, and come from a step that is dropped or soon will be."""
+    if thread.hold is not None and thread.hold.comes_from_gradients(adapter.gradients()[1]):
+        return True  # master copies of the weights
     watches = [
         watch
         for watch in active_watches()

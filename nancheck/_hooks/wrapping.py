@@ -1,7 +1,6 @@
 """Puts a wrapper in the place of a function or method, and takes it out again."""
 
 import inspect
-import threading
 import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -11,6 +10,7 @@ from typing import Any
 from torch.compiler import is_dynamo_compiling
 
 from nancheck import _torch
+from nancheck._locks import new_lock
 
 Around = Callable[..., Any]  # takes the original, then the original's arguments
 _ORIGINAL = "_nancheck_original"
@@ -23,7 +23,7 @@ class Shared:
 
     def __init__(self, change: Callable[[ExitStack], object]) -> None:
         self._change, self._undo = change, ExitStack()
-        self._users, self._lock = 0, threading.RLock()
+        self._users, self._lock = 0, new_lock()
 
     def __enter__(self) -> None:
         with self._lock:

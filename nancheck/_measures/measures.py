@@ -1,13 +1,12 @@
 """Observes each step of one model. It holds no tensor, and nothing that keeps the model alive."""
 
-import threading
-
 import numpy as np
 
 from nancheck import _torch
 from nancheck._faults import contained
 from nancheck._hooks.threads import machine
 from nancheck._incident import Incident
+from nancheck._locks import new_lock
 from nancheck._measures.catalog import Catalog, ModuleLayout
 from nancheck._measures.history import History, Mark, Points
 from nancheck._measures.limits import Limits
@@ -37,7 +36,7 @@ class Measures:
         overflows_in: OverflowsIn,
         gradients_at: GradientsAt,
     ) -> None:
-        self._lock = threading.RLock()  # servers call one model from several threads
+        self._lock = new_lock()  # servers call one model from several threads
         self._incidents = incidents
         self._catalog = Catalog(settings.measures)
         self._ranges = Ranges()

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from nancheck import _torch
 
+_PLAIN_TYPES = frozenset([Tensor, torch.nn.Parameter])
 _OPAQUE_TYPE = re.compile(r"torch\.(bits.*|u?int[1-7]|float4.*)")
 
 
@@ -55,6 +57,28 @@ def local_part(tensor: Tensor) -> Tensor:
     return _torch.local_shard(tensor) if _torch.is_dtensor(tensor) else tensor
 
 
+def unwrapped(tensors: list[Tensor]) -> list[Tensor]:
+    """For a subclass that hides its data, a plain tensor that is non-finite whenever it is."""
+    return tensors if _PLAIN_TYPES.issuperset(map(type, tensors)) else list(map(_inside, tensors))
+
+
+def _inside(wrapper: Tensor) -> Tensor:
+    tensor = local_part(wrapper)
+    if type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__ or tensor.is_nested:
+        return tensor
+    if _torch.is_fake(tensor) or (tensor := _torch.awaited(tensor)) is not local_part(wrapper):
+        return tensor
+    with _torch.without_torch_function():
+        inner = [_inside(t) for t in _torch.held_by(tensor) if t.is_floating_point()]
+        if len(inner) == 1 and inner[0].numel() == tensor.numel():
+            return inner[0]
+        if inner and all(map(is_plain, inner)):
+            return torch.cat([part.detach().flatten().float() for part in inner])
+    with suppress(Exception):  # its own operators are all that is left to ask
+        return torch.tensor(0.0 if tensor.isfinite().all() else torch.nan, device="cpu")
+    return tensor
+
+
 def _nested_parts(tensor: Tensor) -> tuple[Tensor, ...]:
     packed = tensor.layout == torch.jagged and tensor.lengths() is None  # type: ignore[attr-defined]
     return (tensor.values(),) if packed and tensor.device.type != "cpu" else tensor.unbind()
@@ -70,10 +94,19 @@ def _require_values(tensor: Tensor) -> None:
         raise UnreadableError("it is a fake tensor, which has no data")
     if tensor.is_meta:
         raise UnreadableError("it is on the meta device, which has no data")
-    if _torch.is_func_wrapper(tensor) or _torch.is_functional(tensor):
+    if _torch.is_func_wrapper(tensor) or _torch.is_functional(tensor) or _torch.is_batched(tensor):
         raise UnreadableError("it is inside a torch.func transform, which hides its data")
     if kind.__torch_dispatch__ is not Tensor.__torch_dispatch__:
         raise UnreadableError(f"it is a {kind.__name__}, a subclass that hides its data")
+
+
+def is_readable(tensor: Tensor) -> bool:
+    try:
+        if type(tensor) not in _PLAIN_TYPES and not tensor.is_nested:
+            _require_values(tensor)
+    except UnreadableError:
+        return False
+    return True
 
 
 def has_memory(tensor: Tensor) -> bool:
@@ -93,6 +126,7 @@ def is_plain(tensor: Tensor) -> bool:
         and tensor.layout == torch.strided
         and not (tensor.is_meta or tensor.is_nested or tensor.is_quantized)
         and not (_torch.is_func_wrapper(tensor) or _torch.is_functional(tensor))
+        and not _torch.is_batched(tensor)
         and not _torch.is_lazy_zero(tensor)
         and has_memory(tensor)
     )

@@ -5,14 +5,13 @@ from dataclasses import replace
 from typing import Any, cast
 
 from nancheck import _faults
-from nancheck._capture.recording import notes_of
 from nancheck._diagnosis.finding import Finding
 from nancheck._faults import contained
 from nancheck._hooks.threads import thread
 from nancheck._incident import Incident, NonFiniteError
 from nancheck._recovery.claims import Claim, cause_of, claim_of, note_on_other_ranks
-from nancheck._recovery.guard import Guard, is_damaged, restore_buffers
-from nancheck._recovery.policy import Action, Plan, Stand, choose, make_plan
+from nancheck._recovery.guard import Guard, is_damaged, restore_buffers, what_is_left
+from nancheck._recovery.policy import CANNOT_UNDO, Action, Plan, Stand, choose, make_plan
 from nancheck._report import output
 from nancheck._report.text import Restored, bare_incident, build_incident
 from nancheck._step.damage import find_damage
@@ -39,6 +38,7 @@ class Case:
         self._rank = own_rank() or 0
         self._best: Claim
         self._users_error: BaseException | None = None
+        self._is_undone = False  # on this rank, as a scan has shown
 
     def _gather(self, item: Any) -> list[Any]:
         return [item] if self._team is None else self._team.gather(item)
@@ -93,10 +93,32 @@ class Case:
         finally:
             thread.busy = was_busy
         recovers = wanted in (Action.SKIP, Action.ROLLBACK)
-        damaged = recovers and bool(is_damaged(watch, self._best.incident, self._verdict.harms))
+        damaged = recovers and bool(is_damaged(watch, self._best.incident, self._verdict))
         snapshots, strikes = guard.snapshots, guard.strikes
         counts = strikes.before(watch.counter.rounds), strikes.rollbacks, strikes.limit
-        return Stand(wanted, damaged, snapshots.step, snapshots.absence, *counts)
+        absence = snapshots.absence(watch) if wanted is Action.ROLLBACK else None
+        return Stand(wanted, damaged, snapshots.step, absence, *counts)
+
+    def recover(self, plan: Plan) -> Plan:
+        """Return the plan as it worked out, so that the report claims nothing else."""
+        if plan.action is Action.WARN:
+            return plan
+        archive = self._watches[0].listener.archive if self._best.rank == self._rank else None
+        if plan.restores_snapshot and self._found is not None and archive is not None:
+            archive.keep_step(self._found[0], self._watches[0])
+        try:
+            left = self._recover(self._steps(), plan)
+        except Exception as error:
+            _faults.contain(error, "restoring the state")
+            left = f"putting it back raised {error!r:.200}"
+        self._is_undone = left is None
+        left = next(filter(None, self._gather(left)), None)
+        if left is None or (
+            plan.action is Action.RAISE and plan.note and not plan.restores_snapshot
+        ):
+            return plan
+        what = "the rollback did not mend the state" if plan.restores_snapshot else CANNOT_UNDO
+        return Plan(Action.RAISE, f"{what}: {left}")
 
     def report(self, plan: Plan) -> Incident | None:
         """The rank of birth logs and saves it. None if there is nothing new to say."""
@@ -137,7 +159,7 @@ class Case:
         assert self._found is not None
         harm, finding = self._found
         try:
-            restored = _restored(harm, watch) if restores else None
+            restored = _restored(harm, watch, self._is_undone) if restores else None
             return build_incident(harm, finding, watch, restored, done)
         except Exception as error:
             _faults.contain(error, "writing a report")
@@ -164,13 +186,15 @@ class Case:
             return False
         return cause_of(incident) not in guard.causes
 
-    def act(self, plan: Plan, incident: Incident | None) -> Outcome:
-        # The same models on every rank, or a rollback would part the replicas.
+    def _steps(self) -> dict[Watch, int]:
+        """The same models on every rank, or a rollback would part the replicas."""
         known = {**self._present, **({} if self._found is None else self._found[0].steps)}
-        steps = {watch: known[watch] for watch in self._watches} | self._verdict.steps
+        return {watch: known[watch] for watch in self._watches} | self._verdict.steps
+
+    def outcome(self, plan: Plan, incident: Incident | None) -> Outcome:
+        steps = self._steps()
         if plan.action is Action.WARN:
             return let_through(steps)
-        self._recover(steps, plan)
         error = self._users_error and _faults.let_through(self._users_error)
         if error is None and plan.action is Action.RAISE:
             error = NonFiniteError(incident or self._best.incident)
@@ -178,11 +202,12 @@ class Case:
                 self._team.raised = error.incident
         return Outcome(list(steps), dropped=self._verdict.can_drop, error=error)
 
-    @contained("restoring the state")
-    def _recover(self, steps: dict[Watch, int], plan: Plan) -> None:
+    def _recover(self, steps: dict[Watch, int], plan: Plan) -> str | None:
+        """Return what could not be put back."""
         verdict, stays = self._verdict, plan.action is Action.RAISE and not plan.gives_up
-        if verdict.recording is not None and (verdict.ends_step or stays):
-            restore_buffers(verdict.recording)
+        undone = verdict.recording if verdict.ends_step or stays else None
+        if undone is not None:
+            restore_buffers(undone)
         for watch, step in steps.items():
             guard: Guard = watch.listener
             guard.undo(watch, step, verdict, damage_stays=stays)
@@ -193,10 +218,17 @@ class Case:
                 guard.strikes.reset()  # the user may catch the error, and go on
             elif verdict.can_drop and plan.action is not Action.RAISE:
                 guard.strikes.add(watch.counter.rounds)
+        # A skip makes no claim about damage that is older than its step.
+        state = undone is not None and self._best.incident.phase not in ("state", "optimizer")
+        state &= plan.action is Action.SKIP
+        lefts = (
+            what_is_left(watch, undone, rolled_back=plan.restores_snapshot, state=state)
+            for watch in steps
+        )
+        return next(filter(None, lefts), None)
 
 
-def _restored(harm: Harm, watch: Watch) -> Restored:
-    buffers = bool(harm.buffers) and notes_of(harm.recording).can_restore(harm.buffers)
+def _restored(harm: Harm, watch: Watch, buffers: bool) -> Restored:
     earlier_updates = watch.updated_step == harm.steps[watch]
     return Restored(buffers, earlier_updates, bool(find_damage(watch.parameters(), ())))
 

@@ -13,12 +13,15 @@ from nancheck._faults import contained
 from nancheck._gradients import parameters_of
 from nancheck._hooks.threads import machine
 from nancheck._incident import Incident
+from nancheck._inventory import names_by_id
 from nancheck._measures.measures import Measures
 from nancheck._recovery.claims import cause_of
 from nancheck._recovery.policy import Action, Policy, Strikes
 from nancheck._recovery.snapshots import Snapshots
 from nancheck._report.folders import Archive
-from nancheck._step.harm import Harm, Verdict
+from nancheck._step.buffers import Snapshot
+from nancheck._step.damage import Damage
+from nancheck._step.harm import Verdict
 from nancheck._step.state import Step
 from nancheck._step.watch import Watch
 
@@ -83,9 +86,17 @@ class Guard:
 
 
 def restore_buffers(step: Step) -> None:
-    snapshots = {watch: before for watch, before in notes_of(step).snapshots.items() if before}
+    recording = notes_of(step)
+    snapshots = {watch: before for watch, before in recording.snapshots.items() if before}
     for snapshot in snapshots.values():
+        snapshot.source.note_changes(snapshot)
+        snapshot.source.note_restored()
         snapshot.restore()
+    for buffers, snapshot in recording.outsiders.items():
+        buffers.note_changes(snapshot)
+        # One that ran only before the step may belong to another loop, whose own step was sound.
+        if buffers in recording.outsiders_in_step or buffers.spoiled_since(snapshot):
+            snapshot.restore()
     # Calls that ran before this verdict came have copied the buffers with its damage.
     for later in filter(None, (reading.sealed.step for reading in list(machine.unread))):
         theirs = notes_of(later).snapshots
@@ -93,17 +104,48 @@ def restore_buffers(step: Step) -> None:
 
 
 @contained("looking for damage")
-def is_damaged(watch: Watch, incident: Incident, harms: list[Harm]) -> bool:
+def is_damaged(watch: Watch, incident: Incident, verdict: Verdict) -> bool:
     """Whether this rank's state would be damaged even without the step."""
     if incident.phase in ("state", "optimizer"):
         # A rare row that began as NaN is in every snapshot too, so only its batches are skipped.
         from_the_start = incident.tensor in watch.ledger.at_start
         trained_with = from_the_start and watch.ledger.last_clean_sweep is not None
-        return not trained_with or any(harm.damage for harm in harms)
-    for harm in harms:
-        if harm.damage or (harm.buffers and not notes_of(harm.recording).can_restore(harm.buffers)):
+        return not trained_with or any(harm.damage for harm in verdict.harms)
+    before = None if verdict.recording is None else verdict.recording.snapshot_of(watch)
+    if before is not None:
+        spoiled = _spoiled_buffers(watch, before)
+        if before.lost or any(before.copy_of(name) is None for name in spoiled):
             return True
     # Forward may have written to a parameter, or the origin may not be known.
+    return any(harm.damage for harm in verdict.harms) or bool(_damaged_state(watch))
+
+
+def what_is_left(watch: Watch, step: Step | None, *, rolled_back: bool, state: bool) -> str | None:
+    """Read what a recovery has restored, and with `state` the weights and optimizer state too."""
+    before = None if step is None else step.snapshot_of(watch)
+    others = [] if step is None else list(notes_of(step).outsiders.values())
+    spoiled = [name for other in others for name in other.source.spoiled_since(other)]
+    spoiled += [] if before is None else _spoiled_buffers(watch, before)
+    if spoiled:
+        return f"NaN or inf is left in the buffer `{spoiled[0]}`"
+    if before is not None and before.lost and not rolled_back:
+        return f"it changed `{before.lost[0]}`, of which there was no copy"
+    names = {} if watch.model is None else names_by_id(watch.model)
+    for tensor, key, _ in _damaged_state(watch) if state or rolled_back else ():
+        if key is not None or names.get(id(tensor)) not in watch.ledger.at_start:
+            name = f"`{names[id(tensor)]}`" if id(tensor) in names else "a parameter"
+            return f"NaN or inf is left in {name if key is None else f'`{key}` for {name}'}"
+    return None
+
+
+def _spoiled_buffers(watch: Watch, before: Snapshot) -> list[str]:
+    """A step that called one part may have written to another's."""
+    known = watch.ledger.at_start | watch.ledger.explained
+    spoiled = watch.buffers.spoiled_since(before)
+    return [name for name in spoiled if name not in known or before.copy_of(name) is not None]
+
+
+def _damaged_state(watch: Watch) -> list[Damage]:
     found = watch.ledger.news(watch.scan()) or []
     watch.ledger.forget(found)
-    return any(damage.spoils_steps for damage in found)
+    return [damage for damage in found if damage.spoils_steps]

@@ -22,6 +22,7 @@ ACTIONS = {
     "skip": Action.SKIP,
     "rollback": Action.ROLLBACK,
 }
+CANNOT_UNDO = "the step cannot be undone"
 Policy = Action | Callable[[Incident], Any]
 
 

@@ -1,8 +1,10 @@
 """Takes each verdict that needs more than measuring, and decides which harms are looked into."""
 
+import re
 from collections import Counter
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -13,8 +15,10 @@ from nancheck._diagnosis.diagnose import diagnose
 from nancheck._diagnosis.finding import Finding
 from nancheck._faults import contained
 from nancheck._hooks.threads import machine
+from nancheck._incident import NonFiniteError
 from nancheck._recovery.case import Case, let_through
-from nancheck._recovery.guard import Guard
+from nancheck._recovery.guard import Guard, restore_buffers
+from nancheck._recovery.policy import CANNOT_UNDO
 from nancheck._step.damage import find_damage
 from nancheck._step.harm import Harm, Observation, Sign, Verdict
 from nancheck._step.ranks import Team
@@ -50,7 +54,10 @@ class Responder(Guard):
         self._postponed = None
 
     def wants_snapshot(self, watch: Watch) -> bool:
-        return self.snapshots.is_due(watch.counter.rounds)
+        return self.snapshots.is_due(watch)
+
+    def note_load(self) -> None:
+        self.snapshots.discard("a checkpoint has been loaded since the last one")
 
     def observe(self, watch: Watch, step: int, observation: Observation) -> None:
         self.measures.observe(watch, step, observation)
@@ -76,12 +83,25 @@ class Responder(Guard):
             case = Case(verdict, found)
             if not case.find_origin():
                 return Outcome()
-            plan = case.decide()
+            plan = case.recover(case.decide())
             incident = case.report(plan)
         if incident is not None or (plan.action and found is not None and found[0].buffers):
             for symptom in symptoms:
                 del self._fruitless[symptom]
-        return case.act(plan, incident)
+        return case.outcome(plan, incident)
+
+    @contained("undoing a step that could not be checked")
+    def give_up(self, verdict: Verdict) -> None:
+        for watch, step in verdict.steps.items():
+            watch.listener.undo(watch, step, verdict, damage_stays=False)
+        if verdict.recording is not None:
+            restore_buffers(verdict.recording)
+
+    def retract(self, reason: str) -> Exception:
+        skipped = self.incidents[-1]
+        text = re.sub("the step was skipped.*", f"{CANNOT_UNDO}: {reason}", str(skipped))
+        self.incidents[-1] = replace(skipped, _report=text)
+        return NonFiniteError(self.incidents[-1])
 
     def keep_skip(self, step: int, recording: Recording) -> None:
         machine.hold(recording)

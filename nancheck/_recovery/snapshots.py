@@ -31,6 +31,19 @@ def worth_keeping(parameters: list[Tensor]) -> list[Tensor]:
     return [p for p in born if p.requires_grad or size_of([p], ()) <= _FROZEN_BYTES]
 
 
+def _outline_of(watch: Watch) -> list[object]:
+    """Cheap enough for each step. It changes with new modules, a cast, or an optimizer's load."""
+    outline: list[object] = [watch.buffers.generation]
+    for optimizer in watch.known_optimizers():
+        groups = [group["params"] for group in optimizer.param_groups]
+        outline += id(optimizer.state), [(len(g), g[0].dtype, g[0].device) for g in groups if g]
+    return outline
+
+
+def _forms_of(watch: Watch) -> list[object]:
+    return [(id(p), p.dtype, p.shape) for p in worth_keeping(watch.trained_parameters())]
+
+
 class Snapshots:
     def __init__(self, every: int, limit: int) -> None:
         self.step: int | None = None  # the snapshot is of the state before this step
@@ -39,18 +52,35 @@ class Snapshots:
         self._absence = "no sweep has found the state healthy yet" if limit else "snapshot_bytes=0"
         self._due = 0  # in rounds
         self._buffers: list[Buffer] = []
+        self._outline: list[object] = []
+        self._forms: list[object] = []
 
     @property
-    def absence(self) -> str | None:
-        return self._absence if self._savepoint is None else None
+    def are_kept(self) -> bool:
+        return bool(self._limit)
 
-    def is_due(self, round_: int) -> bool:
-        return bool(self._limit) and round_ >= self._due
+    def absence(self, watch: Watch) -> str | None:
+        """Why there is none that fits the model as it is now."""
+        if self._savepoint is None:
+            return self._absence
+        same = self._outline == _outline_of(watch) and self._forms == _forms_of(watch)
+        return None if same else "the model or its optimizer has changed since the last one"
+
+    def is_due(self, watch: Watch) -> bool:
+        if not self._limit or watch.counter.rounds >= self._due:
+            return bool(self._limit)
+        return self._savepoint is not None and self._outline != _outline_of(watch)
+
+    def discard(self, reason: str) -> None:
+        if self._savepoint is not None:
+            self._savepoint, self._buffers, self._absence, self._due = None, [], reason, 0
 
     def make_due(self) -> None:
         self._due = 0
 
     def take(self, watch: Watch, verdict: Verdict) -> None:
+        if self._savepoint is not None and (reason := self.absence(watch)):
+            self.discard(reason)
         self._due = watch.counter.rounds + self._every
         if watch.ledger.explained:
             return  # an incident that was only warned of has left damage
@@ -76,6 +106,7 @@ class Snapshots:
         earlier = [*before.buffers, *before.vacancies] if before else []
         self._buffers = list({b.name: b for b in [*watch.buffers.all(), *earlier]}.values())
         self.step = verdict.steps[watch]
+        self._outline, self._forms = _outline_of(watch), _forms_of(watch)
 
     def release(self) -> None:
         self._savepoint, self._buffers, self._limit = None, [], 0

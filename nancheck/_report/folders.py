@@ -44,6 +44,12 @@ class Archive:
     def __init__(self, directory: Path, saver: StepSaver | None) -> None:
         self._directory, self._saver = directory, saver
         self._first: Path | None = None
+        self._kept: tuple[Harm, tuple[Callable[[Path], None] | None, str | None]] | None = None
+
+    def keep_step(self, harm: Harm, watch: Watch) -> None:
+        """For the next `save`. A rollback is about to replace the state that caused the harm."""
+        if self._saver is not None:
+            self._kept = harm, _encoded(self._saver, harm, watch) or (None, "nancheck failed at it")
 
     def save(
         self, incident: Incident, harm: Harm, watch: Watch, history: Callable[[], Any]
@@ -51,10 +57,11 @@ class Archive:
         now = datetime.now(timezone.utc)
         where = f"step{incident.step}-rank{'X' if incident.rank is None else incident.rank}"
         name = f"{now:%Y%m%d-%H%M%S-%f}-{where}-{uuid.uuid4().hex[:6]}"
-        folder, step = self._directory / name, None
-        absence: str | None = "`save_tensors=True` was not given"
-        if self._saver is not None:
-            step, absence = _encoded(self._saver, harm, watch) or (None, "nancheck failed at it")
+        folder = self._directory / name
+        if self._kept is None or self._kept[0] is not harm:
+            self.keep_step(harm, watch)
+        kept, self._kept = self._kept, None
+        step, absence = (None, "`save_tensors=True` was not given") if kept is None else kept[1]
         document = {
             "time": now.isoformat(timespec="seconds"),
             "torch": torch.__version__,

@@ -62,7 +62,7 @@ class Decoder:
 
     def harm(self, step: int) -> Harm:
         document, recording = self._document, self._recording
-        recording.include(self._watch, copy_buffers=True)
+        recording.include(self._watch, self._watch.buffers)
         recording.outside = bool(document["outside"])
         recording.log.scale = None if document["scale"] is None else to_float(document["scale"])
         for saved in document["entries"]:

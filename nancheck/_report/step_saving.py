@@ -70,10 +70,11 @@ class StepSaver:
                 "`save_tensors` also takes a limit in bytes"
             )
 
+        # A copy, since a view would take along all the data that shares its memory.
+        with _torch.without_torch_function():
+            copies = [tensor.detach().to("cpu", copy=True) for tensor in encoder.tensors]
+
         def write(folder: Path) -> None:
-            # A copy, since a view would take along all the data that shares its memory.
-            with _torch.without_torch_function():
-                copies = [tensor.detach().to("cpu", copy=True) for tensor in encoder.tensors]
             with (folder / "tensors.pt").open("wb") as file:
                 torch.save(copies, file)
             write_json(folder / "step.json", document)

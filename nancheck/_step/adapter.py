@@ -12,6 +12,7 @@ class LossScale(NamedTuple):
     value: Tensor
     overflow: list[Tensor] | None  # what unscaling found; None while the gradients are scaled
     floor: float = 0.0
+    owner: str = "the engine's own"
 
 
 class Whole(NamedTuple):

@@ -110,5 +110,11 @@ class Listener(Protocol):
     def respond(self, verdict: Verdict) -> Outcome:
         """For every model in it. An ordinary, healthy step does not get here."""
 
+    def give_up(self, verdict: Verdict) -> None:
+        """Its check failed or was interrupted. Undo the step, with no report."""
+
+    def retract(self, reason: str) -> Exception:
+        """The last skip has turned out to be incomplete. Return the error to raise."""
+
     def can_undo(self, watch: Watch) -> bool:
         """Whether the state from before this step's updates has been kept."""

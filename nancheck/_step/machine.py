@@ -76,8 +76,8 @@ class Machine(Generic[AnyStep]):
         step.in_graph |= in_graph
         return step
 
-    def model_joins(self, step: Step, run: Run, *, training: bool) -> None:
-        """Decide whether this step, or this call without gradients, is a sweep."""
+    def model_joins(self, step: Step, run: Run, *, training: bool, share: float = 1.0) -> None:
+        """Decide whether this step, or this call of a `share` of the model, is a sweep."""
         if run in step.runs:
             return
         if training and (run.is_trainable or run.counter.has_stepped):
@@ -85,8 +85,8 @@ class Machine(Generic[AnyStep]):
             run.sweeping = run.sweep_asked or run.counter.next >= run.next_sweep
             run.prepare(sweep=run.sweeping)
         elif run.step is None:
-            run.sweeping = run.idle_calls % run.every == 0 and not run.counter.has_stepped
-            run.idle_calls += 1
+            run.sweeping = run.calls_to_sweep <= 0 and not run.counter.has_stepped
+            run.calls_to_sweep += run.every * run.sweeping - share
             run.prepare(sweep=run.sweeping)
         step.runs.append(run)
 
@@ -101,6 +101,8 @@ class Machine(Generic[AnyStep]):
         step.suspects += losses
         step.stage = Stage.FORWARD
         for run in step.runs:
+            if (older := run.step) is not step and older is not None:
+                run.older_steps.add(older)
             run.step = step
 
     def call_returns(self, step: Step, outputs: list[Suspect]) -> None:
@@ -172,17 +174,19 @@ class Machine(Generic[AnyStep]):
         for run in step.runs:
             run.backwards += 1
 
-    def backward_ends(self, step: Step, losses: list[Suspect], *, keeps_graph: bool) -> None:
+    def backward_ends(self, step: Step, losses: list[Suspect], *, keeps_graph: bool) -> bool:
+        """Return whether this dropped a step whose update the loop is about to write by hand."""
         with step.log.turn:
             if step.stage is Stage.ENDED:
-                return  # an optimizer stepped during backward
+                return False  # an optimizer stepped during backward
             self.gradients_arrive(step, losses)
             step.marks = [run.gradient_mark() for run in step.runs]
             if not keeps_graph:
                 step.stage = Stage.BACKWARD
             if step.scaled or any(run.expects_optimizer() for run in step.runs):
-                return
-        self._end_by_hand(step, Ending.BACKWARD, goes_on=keeps_graph or step.awaits_backward())
+                return False
+        goes_on = keeps_graph or step.awaits_backward()
+        return self._end_by_hand(step, Ending.BACKWARD, goes_on=goes_on).dropped
 
     # Updates
 
@@ -193,13 +197,14 @@ class Machine(Generic[AnyStep]):
         else:
             step.weights_moved = True
 
-    def _end_by_hand(self, step: Step, ending: Ending, *, goes_on: bool) -> None:
+    def _end_by_hand(self, step: Step, ending: Ending, *, goes_on: bool) -> Outcome:
         numbers, outcome = step.numbers(), Outcome()
         adapter = ByHand([parameter for run in numbers for parameter in run.parameters()])
         try:
             outcome = self._end(step, ending, Update(adapter, [], numbers), goes_on=goes_on)
             if outcome.dropped:
                 adapter.drop()
+            return outcome
         finally:
             for run, number in numbers.items():
                 if outcome.premature:
@@ -322,8 +327,9 @@ class Machine(Generic[AnyStep]):
     def close(self, run: Run) -> None:
         """The model is no longer watched, or no longer there."""
         run.closed = True
-        if (step := self._step_with(run)) is not None and not step.numbers():
-            self._end(step, Ending.UNJUDGED)
+        for step in filter(None, [self._step_with(run), *run.older_steps]):
+            if not step.numbers():
+                self._end(step, Ending.UNJUDGED)
         for reading in self._take(lambda sealed: all(other.closed for other in sealed.numbers)):
             self._release_step_of(reading)
 

@@ -10,20 +10,22 @@ import pickle
 import time
 import uuid
 from collections.abc import Sequence
+from contextlib import ExitStack, suppress
 from datetime import timedelta
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import distributed, nn
 
-from nancheck import _faults, _torch
+from nancheck import _torch
 from nancheck._incident import Incident
 from nancheck._step.adapter import Adapter
 
 Item = TypeVar("Item")
 
-# The ranks have just finished a backward pass together, so one that is this late is not coming.
+# How long to wait for a rank that has not said that it watches the model too.
 HANDSHAKE_SECONDS = 15.0
+_COLLECTIVE_TIMEOUT = timedelta(minutes=30)  # torch's default
 
 
 def own_rank() -> int | None:
@@ -34,7 +36,7 @@ def own_rank() -> int | None:
 class Ballot(NamedTuple):
     """A healthy step's whole exchange. The tally is the sum of every rank's."""
 
-    harmed: float = 0
+    harmed: float = 0  # inf: a rank could not check the step
     bad_gradients: float = 0
     postponing: float = 0  # an optimizer that has yet to step has bad gradients
     ready: float = 0  # to take a snapshot
@@ -47,13 +49,40 @@ class Team:
         self.stages: list[Any] = []  # a collective over each of these in turn reaches every rank
         self.raised: Incident | None = None  # the last incident that these ranks raised together
         self._given, self._adapters = process_group, adapters
+        self.absence: str | None = None  # why the ranks gave up voting
         self._looked = False
+        self._sign: str | None = None  # where each rank says that it watches this model
         self._device = torch.device("cpu")
         self._confirmed = False
         self._active: int | None = None  # set while some ranks have stopped
         self._round = (-1, 0)
         self._finished_key: str | None = None
         self._news_read = 0
+
+    def announce(self, model: nn.Module, undo: ExitStack) -> None:
+        """At the first call, so before the backward pass that all ranks run together."""
+        if self._sign is None and self._given is not False and (rank := own_rank()) is not None:
+            kind = f"{type(model).__qualname__}/{len(list(model.modules()))}"
+            self._sign = f"nancheck/watching/{kind if self._given is None else 'given'}"
+            store = _torch.store_of(distributed.group.WORLD)
+            store.add(f"{self._sign}/{rank}", 1)
+            undo.callback(_withdraw, store, f"{self._sign}/{rank}")
+
+    def why_alone(self, model: nn.Module) -> str | None:
+        """For an update with no vote. None if no other rank is known to share the model."""
+        if own_rank() is None or distributed.get_world_size() == 1 or self.absence:
+            return None
+        if self._given is False:
+            shared = any(g.size() > 1 for adapter in self._adapters for g in adapter.voters(model))
+            return "it was given `process_group=False`; leave that out" if shared else None
+        if self.groups(model):
+            return "ranks vote only in an optimizer's `step` after backward; update there"
+        if self._given is None and not any(adapter.voters(model) for adapter in self._adapters):
+            return (
+                "no wrapper or mesh says which ranks share the model; pass their `process_group`, "
+                "or False if each trains its own"
+            )
+        return None
 
     def groups(self, model: nn.Module) -> list[Any]:
         """Looked up at the first step, since a model is often wrapped after `install`."""
@@ -129,11 +158,7 @@ class Team:
         return list(map(_item, unread))
 
     def _disband(self, reason: str) -> bool:
-        self.stages = []
-        _faults.warn(
-            f"nancheck watches rank {distributed.get_rank()} by itself, so it may raise or skip "
-            f"a step that other ranks do not: {reason}."
-        )
+        self.stages, self.absence = [], reason
         return False
 
     def _shake_hands(self, group: Any) -> str | None:
@@ -142,9 +167,16 @@ class Team:
         key = f"nancheck/hello/{_torch.collectives_so_far(group)}"
         if store.add(f"{key}/count", 1) >= expected:
             store.compare_set(key, "", "all")
-        deadline = time.monotonic() + HANDSHAKE_SECONDS
-        while not store.check([key]) and time.monotonic() < deadline:
-            time.sleep(0.02)
+        if self._device.type != "cpu":  # only then has every rank come as far as backward
+            torch.accelerator.synchronize(self._device)
+        start = time.monotonic()
+        while not store.check([key]):
+            waited = time.monotonic() - start
+            if waited > _COLLECTIVE_TIMEOUT.total_seconds():
+                raise TimeoutError("a rank that watches this model has not come to its update")
+            if waited > HANDSHAKE_SECONDS and not self._all_watch(group):
+                break
+            time.sleep(0.02 if waited < HANDSHAKE_SECONDS else 1.0)
         # The first to write decides for all, however close to the deadline the last one comes.
         if store.compare_set(key, "", "some") == b"all":
             return None
@@ -153,6 +185,13 @@ class Team:
             f"answered within {HANDSHAKE_SECONDS:g} s. Call `nancheck.install` on every rank, "
             "or pass `process_group=False`"
         )
+
+    def _all_watch(self, group: Any) -> bool:
+        store, ranks = (
+            _torch.store_of(distributed.group.WORLD),
+            distributed.get_process_group_ranks(group),
+        )
+        return all(store.add(f"{self._sign}/{rank}", 0) > 0 for rank in ranks)
 
     def _gather_through_store(self, item: Item) -> list[Item]:
         (group,) = self.stages
@@ -164,9 +203,14 @@ class Team:
             store.set(f"{key}/done", "")
             for part in ("items", "count", "done") if self._finished_key else ():
                 store.delete_key(f"{self._finished_key}/{part}")
-        store.wait([f"{key}/done"], timedelta(minutes=30))  # torch's default for a collective
+        store.wait([f"{key}/done"], _COLLECTIVE_TIMEOUT)
         self._finished_key = key
         return list(map(_item, store.get(f"{key}/items").split()))
+
+
+def _withdraw(store: Any, key: str) -> None:
+    with suppress(RuntimeError):  # the store's host may have left already
+        store.add(key, -1)
 
 
 def _line(item: object) -> str:

@@ -32,6 +32,7 @@ class ModuleCall:
     """An outermost call of a watched module."""
 
     got_gradient = False
+    uses_threads = False  # it handed one of its modules to another thread
     has_unread_gradient = False  # see Recording.unused_outputs
 
     def __init__(self, module: Any, deep: bool) -> None:

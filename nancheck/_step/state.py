@@ -1,7 +1,7 @@
 """The state that `machine.py` keeps. Anyone may read it; only the machine writes it."""
 
 import enum
-import threading
+import weakref
 from collections import deque
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
 
+from nancheck._locks import new_lock
 from nancheck._step.adapter import Adapter
 from nancheck._step.counter import StepCounter
 from nancheck._step.records import MAX_LABELS, ModuleCall, RecordLog
@@ -54,13 +55,15 @@ class Run:
 
     def __init__(self, counter: StepCounter, every: int) -> None:
         self.counter, self.start, self.every = counter, counter.next, every
-        self.turn = threading.RLock()
+        self.turn = new_lock()
         self.closed = False
         self.step: Step | None = None  # the latest that is open, and that backward may reach
+        self.older_steps = weakref.WeakSet[Step]()  # which other threads may have left open
         self.sweeping = False
         self.next_sweep, self.sweep_asked = self.start, True
         self.had_trouble = False  # so the next step is a sweep too
-        self.idle_calls = self.backwards = self.incidents = 0  # so far
+        self.calls_to_sweep = 0.0  # while nothing trains
+        self.backwards = self.incidents = 0  # so far
         self.dropped_round: int | None = None
         self.updated_step: int | None = None  # the latest with an update that cannot be undone
 
@@ -138,6 +141,9 @@ class Step:
     def sees_all_code(self) -> bool:
         """Whether every write to a gradient since the backward pass has been noticed."""
         return False
+
+    def why_no_replay(self) -> str | None:
+        return None
 
     def snapshot_of(self, run: Run) -> Any:
         """The model's buffers as they were before the step, if they were copied."""

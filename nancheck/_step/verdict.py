@@ -5,22 +5,23 @@
 3. Vote: with other ranks, one all-reduce tells all whether any of them saw harm.
 4. Respond: the listener reports, and says what is to be done.
 
-A rank that left this path alone would hang the others. So a fault in one part is contained there,
-and the rank goes on to the next exchange with nothing to say.
+What could not be checked is not healthy: unless the policy is "warn", a failure on this path holds
+the update back and raises. A rank that left alone would hang the others, so it votes first.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import cast
+from typing import TypeVar, cast
 
 import torch
 from torch import Tensor
 
-from nancheck import _shards, _torch
+from nancheck import _faults, _shards, _torch
 from nancheck._faults import contained
 from nancheck._gradients import parameters_of
 from nancheck._ops import handover
+from nancheck._ops.pieces import is_readable, unwrapped
 from nancheck._ops.record import ABSMAX, MAX, NAN, NONFINITE, NORM, POSINF, Records, from_row
 from nancheck._ops.table import Table, read_stats
 from nancheck._step.adapter import Adapter, ByHand, LossScale
@@ -31,6 +32,8 @@ from nancheck._step.harm import Harm, Listener, Observation, Sign, Verdict
 from nancheck._step.ranks import Ballot, Team
 from nancheck._step.state import Ending, Outcome, Reading, Sealed, Step, Suspect
 from nancheck._step.watch import Watch
+
+Result = TypeVar("Result")
 
 
 def start_reading(sealed: Sealed) -> Reading:
@@ -47,8 +50,10 @@ class _Gradients:
     def __init__(self, step: Step, adapter: Adapter) -> None:
         self.parameters, gradients = adapter.gradients()
         records = handover.take(gradients, sees_all_writes=step.sees_all_code())
-        if records is None:
-            self.slots = step.log.table.write_many(gradients, coarse=True)
+        values = unwrapped(gradients)
+        self.unreadable = [] if values is gradients else _unreadable(self.parameters, values)
+        if records is None or (values is not gradients and not _torch.any_dtensor(gradients)):
+            self.slots = step.log.table.write_many(values, coarse=True)
         else:
             self.slots = step.log.table.write_records(records)
 
@@ -62,6 +67,7 @@ class StepReading:
     _clips: Sequence[tuple[Clip, int]] = ()
     _scale: LossScale | None = None
     _observed = False
+    _failure: Exception | None = None
     observation: Observation | None = None  # once the table has been read
     largest_gradient = 0.0
 
@@ -69,15 +75,28 @@ class StepReading:
         self.sealed, self.steps, self._step = sealed, _watches(sealed), step
         self.scans: dict[Watch, Scan] = {}
         self._buffers: dict[Watch, tuple[list[Buffer], slice]] = {}
-        self._team = _team_of(self.steps) if sealed.ending is Ending.UPDATE else None
+        self._team: Team | None = None
+        if sealed.ending is Ending.UPDATE:
+            self._team = self._attempt("looking for other ranks", _team_of, self.steps)
         self.votes = self._team is not None
         self._bad: list[Tensor] = []  # parameters with non-finite gradients
         self._bad_of_others: list[Tensor] = []
         self._spoiled: list[Buffer] = []
         self._damage: list[Harm] = []
-        self._is_scanned = self._scan()
+        self._is_scanned = self._attempt("scanning a step", self._scan)
 
-    @contained("scanning a step")
+    def _attempt(self, doing: str, part: Callable[..., Result], *args: object) -> Result | None:
+        try:
+            return part(*args)
+        except Exception as error:
+            if not self._holds_back():
+                _faults.contain(error, doing)
+            self._failure = self._failure or error
+            return None
+
+    def _holds_back(self) -> bool:
+        return self.sealed.adapter is not None and any(w.intervenes() for w in self.steps)
+
     def _scan(self) -> bool:
         sealed, step, table = self.sealed, self._step, self._step.log.table
         if (adapter := sealed.adapter) is not None and self.steps:
@@ -96,9 +115,11 @@ class StepReading:
                 self._scale_slots = table.write_many([scale.value, *(scale.overflow or ())])
         for watch in () if sealed.ending is Ending.PART else cast("list[Watch]", step.runs):
             # Only a call in training mode is expected to change buffers, and has copied them.
-            copied = step.snapshot_of(watch) is not None
-            if not watch.closed and (copied or watch.sweeping):
-                self._buffers[watch] = watch.buffers.write(table, watch.sweeping, large=copied)
+            before = step.snapshot_of(watch)
+            if not watch.closed and (before is not None or watch.sweeping):
+                buffers = watch.buffers if before is None else before.source
+                with buffers.turn:
+                    self._buffers[watch] = buffers.write(table, before, watch.sweeping)
         return True
 
     def can_wait(self) -> bool:
@@ -114,12 +135,33 @@ class StepReading:
         return wait or self._step.log.table.ready()
 
     def read(self, earlier: Sequence["StateReading"]) -> Outcome:
+        try:
+            return self._judge(earlier)
+        except BaseException as error:
+            interrupted = not isinstance(error, Exception)
+            if not (
+                self._holds_back() or (interrupted and any(w.intervenes() for w in self.steps))
+            ):
+                raise
+            sealed, listener = self.sealed, next(iter(self.steps)).listener
+            verdict = Verdict(sealed.ending, self.steps, self._step, sealed.adapter, [], Ballot())
+            listener.give_up(verdict)
+            return Outcome(
+                list(self.steps), dropped=verdict.can_drop, error=_faults.unchecked(error)
+            )
+
+    def _judge(self, earlier: Sequence["StateReading"]) -> Outcome:
         sealed, team = self.sealed, self._team
         if self._is_premature():
             return Outcome(premature=True)
         before = [harm for reading in earlier for harm in reading.harms()]
-        harms, ballot = self._assess(before) or (before, Ballot(bool(before)))
+        assessed = self._attempt("reading a step's records", self._assess, before)
+        harms, ballot = assessed or (before, Ballot(bool(before)))
+        if self._failure is not None and self._holds_back():
+            ballot = Ballot(harmed=math.inf)
         tally = ballot if team is None else team.vote(ballot)
+        if tally.harmed == math.inf:
+            raise self._failure or RuntimeError("the check failed on another rank")
         if team is not None and tally.harmed and tally.bad_gradients and self._share_bad(team):
             harms = before + self._harms()
         self.observe(tally)
@@ -164,7 +206,6 @@ class StepReading:
             step.log.scale = None
         return seen
 
-    @contained("reading a step's records")
     def _assess(self, before: list[Harm]) -> tuple[list[Harm], Ballot] | None:
         if not self._is_scanned:
             return None
@@ -172,6 +213,7 @@ class StepReading:
         step, steps, records = self._step, self.steps, seen.records
         if self._gradients is not None:
             self._bad = self._gradients.nonfinite(records)
+            self._note_coverage(self._gradients)
             largest = float(seen.gradients[:, ABSMAX].max(initial=0.0)) / seen.divisor
             self.largest_gradient = largest
             first = self.sealed.ending is Ending.UPDATE and not self.sealed.repeated
@@ -183,7 +225,8 @@ class StepReading:
         older: list[Tensor] = []
         for watch, (buffers, slots) in self._buffers.items():
             if (snapshot := step.snapshot_of(watch)) is not None:
-                now, earlier = watch.buffers.judge(buffers, records[slots], snapshot)
+                with snapshot.source.turn:
+                    now, earlier = snapshot.source.judge(buffers, records[slots], snapshot)
                 self._spoiled += now
                 older += [b.tensor for b in earlier if b.name not in watch.ledger.at_start]
         if older:
@@ -200,6 +243,15 @@ class StepReading:
             bool(harms), bool(self._bad), bool(self._bad_of_others), ready, squares
         )
 
+    @contained("noting what is guarded")
+    def _note_coverage(self, gradients: _Gradients) -> None:
+        adapter = cast("Adapter", self.sealed.adapter)
+        for watch in self.steps:
+            is_new = watch.coverage.is_new(adapter, gradients.parameters)
+            if is_new or gradients.unreadable:
+                watch.note_checked_update(adapter, gradients.parameters, gradients.unreadable)
+                watch.note_replay_and_ranks(self._step, voted=self.votes)
+
     def _harms(self) -> list[Harm]:
         """The most telling first: a bad loss explains bad gradients and buffers."""
         seen, step, steps = self.observation, self._step, self.steps
@@ -209,6 +261,9 @@ class StepReading:
             return self._damage
         reach = Harm(Sign.GRADIENT, steps, step, parameters=self._bad, checked=seen.parameters)
         whole = replace(reach, buffers=self._spoiled)
+        if self._scale is not None and not step.scaled:
+            # Its scaling was not seen, so an inf may be the scaler's ordinary overflow.
+            suspects = [s for s in suspects if seen.records[s.slot, NAN] or not s.is_loss]
         harms = [
             replace(whole, sign=Sign.LOSS if s.is_loss else Sign.OUTPUT, slot=s.slot, value=s.value)
             for s in suspects
@@ -319,11 +374,19 @@ class StateReading:
         return harms
 
 
-@contained("looking for other ranks")
+def _unreadable(parameters: list[Tensor], values: list[Tensor]) -> list[Tensor]:
+    return [p for p, tensor in zip(parameters, values, strict=True) if not is_readable(tensor)]
+
+
 def _team_of(watches: dict[Watch, int]) -> Team | None:
     if _torch.in_backward():
         return None  # the gradients' own collectives are still under way
-    return next((w.team for w in watches if w.model is not None and w.team.assemble(w.model)), None)
+    for watch in watches:
+        if (model := watch.model) is not None and watch.team.assemble(model):
+            return watch.team
+        if watch.team.absence is not None:
+            watch.note_solitude(watch.team.absence)
+    return None
 
 
 def _parameters_of_others(adapter: Adapter, watches: dict[Watch, int]) -> list[Tensor]:

@@ -11,17 +11,19 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from nancheck import _inventory, _torch
+from nancheck._faults import contained
 from nancheck._gradients import gradients_of, parameters_of
 from nancheck._ops import handover
 from nancheck._ops.record import ABSMAX, NONFINITE
 from nancheck._ops.table import Table, read_records
 from nancheck._step.adapter import Adapter, Whole
-from nancheck._step.buffers import Buffers
+from nancheck._step.buffer_set import BufferSet
 from nancheck._step.clips import Clips
 from nancheck._step.counter import StepCounter
+from nancheck._step.coverage import Evidence, quoted
 from nancheck._step.damage import Ledger, Scan
-from nancheck._step.ranks import Team
-from nancheck._step.state import Run
+from nancheck._step.ranks import Team, own_rank
+from nancheck._step.state import Run, Step
 
 Key = TypeVar("Key")
 
@@ -67,11 +69,14 @@ class Watch(Run):
         # Until it is called: a container that was made for `install` has no other owner.
         self.uncalled: nn.Module | None = model
         self.undo = ExitStack()  # what was changed outside the model on this watch's behalf
-        self.buffers, self.clips, self.ledger = Buffers(), Clips(), Ledger(self._model)
+        self.buffers, self.clips, self.ledger = BufferSet(), Clips(), Ledger(self._model)
+        self._parts: dict[int, tuple[weakref.ref[nn.Module], BufferSet]] = {}
+        self.coverage = Evidence(listener)
         self.team = Team(settings.process_group, adapters)
         self.whole: Whole | None = None  # while ranks replay
         self.probed: list[weakref.ref[nn.Module]] = []
         self.links_inside = False  # code outside has used a tensor from a module's inside
+        self._asked_why_alone = False
         self._searched = bool(settings.optimizers)
         self._uses = weakref.WeakKeyDictionary[Optimizer, bool]()
         for optimizer in settings.optimizers:
@@ -111,13 +116,57 @@ class Watch(Run):
             self.refresh()
         if self.ledger.harmed or not self.ledger.has_looked:
             self.ledger.catch_up(self.scan)
+        self.coverage.calls_to_look -= 1
+        if self.coverage.calls_to_look <= 0:
+            self.look_for_gaps()
+
+    @contained("looking for unguarded parameters")
+    def look_for_gaps(self, *, wait: bool = False) -> None:
+        if (model := self.model) is not None:
+            self.team.announce(model, self.undo)
+            self.coverage.look(model, trains=self.backwards > 0, wait=wait)
+
+    def note_checked_update(
+        self, adapter: Adapter, parameters: list[Tensor], unreadable: list[Tensor]
+    ) -> None:
+        """`parameters` are those with a gradient."""
+        if (model := self.model) is None:
+            return
+        self.coverage.note_update(model, adapter, parameters)
+        if unreadable:
+            names = _inventory.names_by_id(model)
+            listed = quoted([names.get(id(p), "a parameter outside the model") for p in unreadable])
+            self.coverage.add_gap(
+                "unreadable gradients",
+                f"The gradients of {listed} are in a tensor subclass that hides its values, so a "
+                "NaN there would go in. Give the subclass `__tensor_flatten__`, or `isfinite`.",
+            )
+
+    def note_replay_and_ranks(self, step: Step, *, voted: bool) -> None:
+        if (model := self.model) is None:
+            return
+        obstacles = (adapter.obstacle(model, backward_of_round=None) for adapter in self.adapters)
+        self.coverage.no_replay = step.why_no_replay() or next(filter(None, obstacles), None)
+        if not (voted or self._asked_why_alone) and (why := self.team.why_alone(model)):
+            self.note_solitude(why)
+        self._asked_why_alone |= not voted  # it searches the heap
+
+    def note_solitude(self, why: str) -> None:
+        self.coverage.add_gap(
+            "ranks",
+            f"nancheck watches rank {own_rank()} by itself, so it may raise or skip a step that "
+            f"other ranks do not: {why}.",
+        )
 
     def refresh(self) -> None:
         """Catch up with modules, buffers and devices that were added or replaced."""
         named, parameters = self.named_modules(), self.parameters()
         modules = [module for _, module in named]
         self._place_probes(self, modules)
-        self.buffers.refresh(named)
+        with self.buffers.turn:
+            self.buffers.refresh(named)
+        self._names = {id(module): name for name, module in named}
+        self._parts = {key: part for key, part in self._parts.items() if key in self._names}
         attributes = (value for module in modules for value in vars(module).values())
         self.generators = [value for value in attributes if type(value) is torch.Generator]
         self.is_trainable = any(parameter.requires_grad for parameter in parameters)
@@ -129,8 +178,24 @@ class Watch(Run):
     def release(self) -> None:
         handover.takers.discard(self)
         self._place_probes(self, [])
+        self.coverage.release()
         self.undo.close()
-        self.buffers, self.uncalled = Buffers(), None
+        self.forget_modules()
+
+    def forget_modules(self) -> None:
+        """They hold the watch, and would otherwise wait for the garbage collector."""
+        self.buffers, self._parts, self.uncalled = BufferSet(), {}, None
+
+    def buffers_in(self, module: nn.Module) -> BufferSet:
+        """A loop may call each layer by itself, and must not pay for the whole model each time."""
+        if module is self.model:
+            return self.buffers
+        known = self._parts.get(id(module))
+        if known is None or known[0]() is not module or known[1].is_outdated():
+            found = module.named_modules(prefix=self._names.get(id(module), ""))
+            named = [(_inventory.clean_name(name), inner) for name, inner in found]
+            known = self._parts[id(module)] = weakref.ref(module), BufferSet(named)
+        return known[1]
 
     def uses(self, optimizer: Optimizer) -> bool:
         used = self._uses.get(optimizer)

@@ -27,7 +27,8 @@ from nancheck._ops.record import Stats
 from nancheck._ops.table import Table
 from nancheck._refusals import expect, refusal
 from nancheck._report.text import build_unwatched_incident
-from nancheck._step.buffers import Buffers, Snapshot
+from nancheck._step.buffer_set import BufferSet
+from nancheck._step.buffers import Snapshot
 from nancheck._step.ranks import own_rank
 from nancheck.integrations._frames import COLUMNS, Frame, items_of
 
@@ -98,7 +99,7 @@ class DebugUnderflowOverflow:
         self._starts_batch: int | None = 0
         self._masks: set[tuple[nn.Module, str]] = set()
         self._call: _Call | None = None
-        self._buffers: Buffers | None = None
+        self._buffers: BufferSet | None = None
         self._table = Table()
         model.apply(self._hook)  # like the original, so that a shared module has the same frames
 
@@ -126,7 +127,7 @@ class DebugUnderflowOverflow:
             return
         with ModeHidden():
             if self._buffers is None:
-                self._buffers = Buffers()
+                self._buffers = BufferSet()
                 self._buffers.refresh(list(self.model.named_modules()))
             self._call = _Call(module, args, kwargs, self._buffers.snapshot())
 

@@ -1,0 +1,104 @@
+"""Holds back an update that the loop writes by hand, after its step has been dropped.
+
+Zeroed gradients are not enough, since momentum and weight decay would still apply. So until the
+next step a function mode follows the data, and leaves out the writes that make up the update.
+"""
+
+import weakref
+from collections.abc import Iterable
+from typing import Any
+
+from torch import Tensor, UntypedStorage
+from torch.overrides import TorchFunctionMode
+
+from nancheck import _faults, _torch
+from nancheck._capture.trees import tensors_in
+from nancheck._gradients import gradients_of
+from nancheck._hooks.uses import Use, use_of
+from nancheck._ops.pieces import is_plain, local_part
+from nancheck._step.buffers import overwrite
+from nancheck._step.watch import Watch
+
+Memory = weakref.ref[UntypedStorage]
+
+_ARITHMETIC = ("add", "sub", "mul", "div", "lerp")  # as parts of a name; `copy_` may be a load
+_REPLACED = "the loop's own update replaced a tensor of its state, such as its momentum"
+
+
+def _memory_of(tensors: Iterable[Tensor]) -> set[Memory]:
+    return {weakref.ref(t.untyped_storage()) for t in map(local_part, tensors) if is_plain(t)}
+
+
+class Hold(TorchFunctionMode):
+    def __init__(self, watches: list[Watch]) -> None:
+        parameters = [parameter for watch in watches for parameter in watch.parameters()]
+        self._watch = weakref.ref(watches[0])
+        self._weights = _memory_of(parameters)
+        self._gradients = _memory_of(gradients_of(parameters))
+        # For what has been computed since the drop: the older memory that it came from.
+        self._sources: dict[Memory, set[Memory]] = {}
+        self._earlier: dict[Memory, list[tuple[Tensor, Tensor]]] = {}  # values, before each write
+        self._state: set[Memory] = set()  # what the update reads or keeps, beside the weights
+        self._scalars: set[Memory] = set()
+        self.has_held = False
+
+    @_torch.never_compiled
+    def __torch_function__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        use = use_of(func) if func.__hash__ is not None else Use.IGNORED
+        watch = self._watch()
+        if use in (Use.IGNORED, Use.GETS_GRADIENT) or watch is None or watch.closed:
+            return func(*args, **kwargs)
+        target = kwargs.get("out", args[0] if use is Use.WRITES and args else None)
+        with _torch.without_torch_function():
+            inputs = tensors_in((args, kwargs))
+            self._scalars |= _memory_of(tensor for tensor in inputs if tensor.numel() == 1)
+            sources, before = self._sources_of(inputs), _memory_of(inputs)
+            if target is not None and self._holds(func, tensors_in(target), inputs, sources):
+                self.require_whole_state()
+                return target
+        result = func(*args, **kwargs)
+        with _torch.without_torch_function():
+            for memory in _memory_of(tensors_in(result)) - before:
+                self._sources[memory] = sources
+        return result
+
+    def comes_from_gradients(self, tensors: list[Tensor]) -> bool:
+        with _torch.without_torch_function():
+            return not self._sources_of(tensors).isdisjoint(self._gradients)
+
+    def require_whole_state(self) -> None:
+        """A new tensor in the place of the old one is the loop's own variable, out of our reach."""
+        gone = any(memory() is None for memory in self._state - self._scalars)
+        if gone and (watch := self._watch()) is not None and not watch.closed:
+            self._state.clear()
+            raise _faults.let_through(watch.listener.retract(_REPLACED))
+
+    def _sources_of(self, tensors: list[Tensor]) -> set[Memory]:
+        return set().union(*(self._sources.get(memory, {memory}) for memory in _memory_of(tensors)))
+
+    def _holds(
+        self, func: Any, targets: list[Tensor], inputs: list[Tensor], sources: set[Memory]
+    ) -> bool:
+        written = _memory_of(targets)
+        older = {m for m in written if m in self._sources.get(m, {m})} - self._gradients
+        if older & self._weights:
+            read = self._sources_of(inputs[len(targets) :])
+            is_arithmetic = any(part in getattr(func, "__name__", "") for part in _ARITHMETIC)
+            held = is_arithmetic or not read.isdisjoint(self._weights | self._gradients)
+            self.has_held |= held
+        else:
+            held = bool(older & self._state or (older and sources & self._gradients))
+        for memory in written - self._weights - self._gradients:
+            self._sources[memory] = sources
+        if held:
+            self._state |= sources - self._weights - self._gradients
+            for memory in sources:
+                for tensor, values in reversed(self._earlier.pop(memory, [])):
+                    overwrite(tensor, values)
+        for tensor in () if held else map(local_part, targets):
+            for memory in _memory_of([tensor]) & older - self._weights:
+                self._earlier.setdefault(memory, []).append((tensor, tensor.detach().clone()))
+        return held

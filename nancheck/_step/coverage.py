@@ -1,0 +1,137 @@
+"""What a watch has been seen to guard, and what it has not."""
+
+from collections import Counter
+from collections.abc import Hashable, Mapping, Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from nancheck import _faults
+from nancheck._gradients import parameters_of
+from nancheck._inventory import clean_name, names_by_id
+from nancheck._ops.table import Table
+from nancheck._step.adapter import Adapter
+from nancheck._wording import listing
+
+_MAX_CALLS_BETWEEN_LOOKS = 256
+_SAMPLE = 8  # of the smallest parameters, where no backward pass has been seen
+_UNCHECKED = "unchecked parameters"
+
+
+class _Look(NamedTuple):
+    names: list[str]
+    table: Table
+
+
+class Evidence:
+    """Parameters go by name, since a sharded model swaps them in and out."""
+
+    def __init__(self, listener: Any) -> None:
+        self.gaps: dict[str, str] = {}  # by kind
+        self.optimizers: dict[int, str] = {}  # of the updates that were checked, by id
+        self.scaler: str | None = None
+        self.no_replay: str | None = None  # why
+        self.calls_to_look = 0
+        self._listener, self._told = listener, set[str]()
+        self._calls = self._interval = 0
+        self._updates: set[Hashable] = set()  # the kinds that have been noted since the last look
+        self._checked: set[str] = set()
+        self._unread: _Look | None = None
+        self._records: dict[str, bytes] = {}
+        self._changes = Counter[str]()
+        self._trained: set[str] = set()
+        self._hooks = ExitStack()
+
+    def add_gap(self, kind: str, sentence: str, *, warns: bool = True) -> None:
+        self.gaps[kind] = sentence
+        if warns and kind not in self._told:
+            _faults.warn(f"nancheck does not guard all of this run. {sentence}", to=self._listener)
+        self._told.add(kind)
+
+    def is_new(self, adapter: Adapter, with_gradients: list[Tensor]) -> bool:
+        """Whether this update could teach `note_update` anything."""
+        optimizer = adapter.optimizer
+        kind = (
+            id(optimizer),
+            len(with_gradients) if optimizer else hash(tuple(map(id, with_gradients))),
+        )
+        known = kind in self._updates
+        self._updates.add(kind)
+        return bool(with_gradients) and not known
+
+    def note_update(self, model: nn.Module, adapter: Adapter, with_gradients: list[Tensor]) -> None:
+        names, optimizer = names_by_id(model), adapter.optimizer
+        held = with_gradients if optimizer is None else parameters_of(optimizer)
+        self._checked.update(names[id(parameter)] for parameter in held if id(parameter) in names)
+        self.optimizers[id(optimizer)] = type(optimizer).__name__ if optimizer else "the loop's own"
+        if (scale := adapter.loss_scale()) is not None:
+            self.scaler = scale.owner
+
+    def look(self, model: nn.Module, *, trains: bool, wait: bool = False) -> None:
+        """Compare the parameters that no checked update holds with the last look. There are none
+        in a guarded run. Looks come at each of the first calls, and then ever more rarely."""
+        self._calls += not wait
+        if not wait:
+            self._interval = min(2 * self._interval, _MAX_CALLS_BETWEEN_LOOKS)
+            self.calls_to_look = self._interval = 1 if self._calls < 4 else self._interval
+        self._updates.clear()
+        named = ((clean_name(n), p) for n, p in model.named_parameters() if p.requires_grad)
+        others = {n: p for n, p in named if n not in self._checked and not nn.parameter.is_lazy(p)}
+        self._compare(others)
+        names = (
+            list(others) if trains else sorted(others, key=lambda n: others[n].numel())[:_SAMPLE]
+        )
+        self._unread = _Look(names, table := Table(len(names)))
+        table.write_many([others[name] for name in names])
+        if wait or table.ready():
+            self._compare(others)
+
+    def release(self) -> None:
+        self._hooks.close()
+
+    def _compare(self, others: Mapping[str, Tensor]) -> None:
+        look, self._unread = self._unread, None
+        if look is None:
+            return
+        now = {name: row.tobytes() for name, row in zip(look.names, look.table.read(), strict=True)}
+        changed = [n for n in others if n in now and self._records.get(n, now[n]) != now[n]]
+        self._records = now
+        if not self._changes.keys() >= set(changed):
+            self.calls_to_look = self._interval = 1
+        self._changes.update(changed)
+        # One change is a loaded checkpoint, and an average of the weights gets no gradients.
+        unguarded = [
+            name
+            for name in others
+            if self._changes[name] >= (2 if name in self._trained else 3)
+            and (name in self._trained or not self.optimizers)
+        ]
+        if changed:
+            self._hooks.close()
+        for name in changed if _UNCHECKED not in self.gaps else ():
+            self._hooks.enter_context(
+                others[name].register_hook(partial(_note, self._trained, name))
+            )
+        if unguarded:
+            self._hooks.close()
+            self.add_gap(_UNCHECKED, _unchecked_sentence(unguarded))
+        else:
+            self.gaps.pop(_UNCHECKED, None)
+
+
+def _note(trained: set[str], name: str, gradient: Tensor) -> None:
+    trained.add(name)
+
+
+def quoted(names: Sequence[str]) -> str:
+    return listing([f"`{name}`" for name in names])
+
+
+def _unchecked_sentence(names: list[str]) -> str:
+    return (
+        f"The values of {quoted(names)} change, but no update of them was checked, so a NaN would "
+        "go in. Update them from `.grad` in the `step` of a torch.optim.Optimizer, listed in "
+        "`optimizer=` if you pass that; or, if they are only copies, set `requires_grad=False`."
+    )
