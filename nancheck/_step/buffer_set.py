@@ -106,7 +106,8 @@ class BufferSet:
             if last is None or (last.nonfinite, last.nan) != (now.nonfinite, now.nan):
                 (now,), copy = read_stats([buffer.tensor]), before.copy_of(buffer.name)
                 start = changed.get(buffer.name, now) if copy is None else read_stats([copy])[0]
-                if is_worse(now, start):
+                was_none = any(vacancy.name == buffer.name for vacancy in before.vacancies)
+                if bool(now.nan) if was_none else is_worse(now, start):
                     by_this_step.append(buffer)
                 elif known is not None and now.nan > (last.nan if last else 0):
                     before_it.append(buffer)

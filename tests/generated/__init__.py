@@ -1,0 +1,1 @@
+"""A seeded generator of training loops, with its oracle."""

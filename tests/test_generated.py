@@ -1,0 +1,33 @@
+"""Generated training loops. `python -m generated SEED 1 --shrink` narrows a failure down."""
+
+import pytest
+import torch
+from generated.oracle import judge
+from generated.recipes import FAULTS, Recipe, draw_recipe
+from generated.training import Training
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(48))
+def test_a_generated_loop_is_unchanged_or_recovers(seed):
+    recipe = draw_recipe(seed)
+    assert judge(recipe) is None, recipe
+
+
+@pytest.mark.parametrize("value", ["nan", "inf"])
+@pytest.mark.parametrize("fault", FAULTS)
+def test_the_oracle_fails_a_bad_step_that_goes_ahead(fault, value):
+    assert judge(Recipe(fault=fault, fault_value=value, policy="skip")) is None
+    assert judge(Recipe(fault=fault, fault_value=value, policy="warn")).startswith("non-finite")
+
+
+def test_the_oracle_fails_a_watcher_that_draws_a_random_number(monkeypatch):
+    def draw(module, inputs):
+        torch.rand(1)
+
+    def install_and_meddle(training, install=Training.install):
+        training.model.register_forward_pre_hook(draw)
+        return install(training)
+
+    monkeypatch.setattr(Training, "install", install_and_meddle)
+    assert judge(Recipe()) == "watching changes: random state"
