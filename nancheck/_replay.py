@@ -17,7 +17,8 @@ from nancheck._diagnosis import search
 from nancheck._diagnosis.diagnose import diagnose
 from nancheck._diagnosis.explain import from_origin
 from nancheck._diagnosis.finding import Finding
-from nancheck._diagnosis.replay import HarmNotRepeated, Unavailable
+from nancheck._diagnosis.replay import HarmNotRepeated
+from nancheck._diagnosis.sandbox import Unavailable
 from nancheck._files import UnreadableFileError
 from nancheck._hooks.function_mode import ModeHidden
 from nancheck._hooks.threads import machine

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from contextlib import ExitStack
 from numbers import Real
 from typing import Any
 
@@ -14,7 +15,7 @@ from nancheck._adapters.fsdp import is_sharded
 from nancheck._adapters.wrappers import unwrap
 from nancheck._audit.result import Audit, Entry
 from nancheck._capture.context import Modes
-from nancheck._diagnosis.sandbox import rehearsing
+from nancheck._diagnosis.sandbox import Unavailable, rehearsing
 from nancheck._diagnosis.survey import MARGIN, Survey
 from nancheck._refusals import expect, refusal
 from nancheck._report.names import Names
@@ -48,7 +49,11 @@ def audit(
     devices = {tensor.device.type for tensor in model.parameters()} or anywhere
     modes = Modes(torch.is_grad_enabled(), dict.fromkeys(devices, dtype))
     names, modules = Names(model), list(model.modules())
-    with rehearsing(model) as sandbox:
+    with ExitStack() as stack:
+        try:
+            sandbox = stack.enter_context(rehearsing(model))
+        except Unavailable as reason:
+            raise ValueError(f"{_NAME}: {reason}; audit before training, in eval mode") from None
         # In eval mode, torch's encoder layer would be one operation, and hide what is inside it.
         sandbox.callback(mha.set_fastpath_enabled, mha.get_fastpath_enabled())
         mha.set_fastpath_enabled(False)

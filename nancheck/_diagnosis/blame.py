@@ -32,8 +32,8 @@ class Experiment:
     ) -> None:
         """`labels` are the non-finite inputs', by id. `constant` is a non-finite scalar's."""
         self._invocation, self._constant = invocation, constant
-        draws = torch.Tag.nondeterministic_seeded in invocation.operator.tags
-        self._random = invocation.random_state() if draws else None
+        self.draws = torch.Tag.nondeterministic_seeded in invocation.operator.tags
+        self._random = invocation.random_state() if self.draws else None
         self._before = {id(tensor): tensor.clone() for tensor in invocation.written}
         self._labels = {
             key: value.clone() if isinstance(value, Tensor) and key in self._before else value

@@ -10,7 +10,8 @@ from nancheck._diagnosis import evidence, faults, search
 from nancheck._diagnosis.explain import from_origin
 from nancheck._diagnosis.fallback import from_records
 from nancheck._diagnosis.finding import Fault, Finding
-from nancheck._diagnosis.replay import CANNOT_REPLAY, Unavailable
+from nancheck._diagnosis.replay import CANNOT_REPLAY
+from nancheck._diagnosis.sandbox import Unavailable
 from nancheck._faults import contain
 from nancheck._ops.table import read_stats
 from nancheck._step.harm import LOWEST_SCALE, Harm, Sign

@@ -11,10 +11,11 @@ from torch import nn
 from nancheck import _torch
 from nancheck._capture.sites import Site, is_users, module_of
 from nancheck._capture.tape import Entry, Kind
+from nancheck._diagnosis.blame import Experiment
 from nancheck._diagnosis.invocation import Invocation
 from nancheck._diagnosis.origin import Operand, Origin, Place
 from nancheck._diagnosis.places import Places
-from nancheck._diagnosis.sandbox import Sandbox
+from nancheck._diagnosis.sandbox import Sandbox, cudnn_dropouts
 from nancheck._diagnosis.taint import Labels, storage_of
 from nancheck._diagnosis.tracer import Tracer
 from nancheck._incident import Phase
@@ -77,6 +78,14 @@ class LiveTracer(Tracer):
 
     def _trace_whole(self, invocation: Invocation) -> Any:
         return super()._trace(invocation)
+
+    def _read_inputs(
+        self, invocation: Invocation, place: Place, forward: Place | None
+    ) -> tuple[list[Origin], Experiment | None]:
+        causes, experiment = super()._read_inputs(invocation, place, forward)
+        if experiment and experiment.draws and cudnn_dropouts(self._any_module.models):
+            return causes, None
+        return causes, experiment
 
     def model_around(self, place: Place) -> nn.Module | None:
         module = place.site.module

@@ -11,7 +11,7 @@ from nancheck._capture.context import Modes, RandomState
 from nancheck._capture.tape import OBJECT_COPY_BYTES
 from nancheck._capture.trees import Copier
 from nancheck._diagnosis.live import LiveTracer
-from nancheck._diagnosis.sandbox import rehearsing, writable_alias
+from nancheck._diagnosis.sandbox import Unavailable, cudnn_dropouts, rehearsing, writable_alias
 from nancheck._inventory import accelerators
 from nancheck._ops.pieces import is_plain
 from nancheck._step.buffers import Snapshot
@@ -38,6 +38,11 @@ class KeptCall:
 
     def repeat(self, model: nn.Module) -> None:
         """As far as it goes: the user's code may not like running twice, or may refuse a NaN."""
+        if not cudnn_dropouts(model.modules()):  # with no watch, one in eval mode may yet train
+            with suppress(Unavailable):
+                self._repeat(model)
+
+    def _repeat(self, model: nn.Module) -> None:
         with warnings.catch_warnings(), rehearsing(model, self._buffers) as sandbox:
             warnings.simplefilter("ignore")  # the user has had them once
             stand_ins = dict(model.named_buffers())

@@ -18,7 +18,7 @@ from nancheck._capture.tape import Call, Entry, Given, GradientOf, Kind, State, 
 from nancheck._capture.trees import Copier, leaves, tensors_in
 from nancheck._diagnosis.invocation import real
 from nancheck._diagnosis.places import Places
-from nancheck._diagnosis.sandbox import Sandbox, writable_alias
+from nancheck._diagnosis.sandbox import Sandbox, Unavailable, writable_alias
 from nancheck._diagnosis.taint import storage_of
 from nancheck._diagnosis.tracer import NeedsOtherRanks, Tracer
 from nancheck._hooks.probes import probe_of
@@ -28,10 +28,6 @@ from nancheck._hooks.updates import ReplayReachedUpdate
 from nancheck._ops.pieces import is_plain
 from nancheck._step.records import RecordLog, Visit
 from nancheck._step.watch import Watch
-
-
-class Unavailable(Exception):
-    """The replay cannot go this way. The message completes "could not be replayed: ..."."""
 
 
 class HarmNotRepeated(Unavailable):

@@ -5,7 +5,7 @@ Parameters are the real ones, with their gradients set aside. Any write to memor
 before the replay is undone. What a forward or a hook does to globals or files is beyond reach.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, Generic, TypeVar
 from weakref import WeakKeyDictionary
@@ -25,11 +25,35 @@ from nancheck._inventory import accelerators
 from nancheck._ops.pieces import is_plain
 from nancheck._step.adapter import Whole
 from nancheck._step.buffers import Snapshot
+from nancheck._step.watch import active_watches
 
 Maker = TypeVar("Maker")
 
 _MAX_OBJECTS = 50_000
 _SCALARS = (bool, int, float, str, type(None))
+
+
+class Unavailable(Exception):
+    """The replay cannot go this way. The message completes "could not be replayed: ..."."""
+
+
+def cudnn_dropouts(modules: Iterable[nn.Module]) -> list[nn.Module]:
+    """Setting a CUDA generator's state, even to what it is, makes these seed their dropout anew."""
+    rnns = (module for module in modules if isinstance(module, nn.RNNBase) and module.dropout)
+    accepts: Callable[[Tensor], bool] = torch.backends.cudnn.is_acceptable
+    return [rnn for rnn in rnns if any(map(accepts, rnn.parameters()))]
+
+
+def _require_restorable_randomness(models: Iterable[nn.Module]) -> None:
+    """All models share the generator, and one that is being validated will train again."""
+    stepped = {watch.model: watch.counter.has_stepped for watch in active_watches()}
+    for model in {*models, *stepped}:
+        for rnn in () if model is None else cudnn_dropouts(model.modules()):
+            if rnn.training or stepped.get(model):
+                raise Unavailable(
+                    "restoring the random state would reseed the dropout of a cuDNN RNN that "
+                    "is training, and so change the run"
+                )
 
 
 class Sandbox(ExitStack):
@@ -42,9 +66,13 @@ class Sandbox(ExitStack):
         self._guarded: set[int] = set()
 
     def isolate(
-        self, models: Iterable[nn.Module], snapshots: Iterable[Snapshot | None], random: RandomState
+        self,
+        models: Collection[nn.Module],
+        snapshots: Iterable[Snapshot | None],
+        random: RandomState,
     ) -> None:
         """`snapshots` hold the buffers to start from, and `random` the state to leave behind."""
+        _require_restorable_randomness(models)
         self._set_thread_aside()
         self.callback(random.restore)
         self.enter_context(torch.inference_mode(False))
@@ -156,7 +184,7 @@ def rehearsing(model: nn.Module, snapshot: Snapshot | None = None) -> Iterator[S
     """A sandbox around a model that need not be watched.
 
     The block runs without gradients, on the buffers of `snapshot`, and no watch sees it.
-    Its writes to tensors are undone only under a `Guarding` mode.
+    Its writes to tensors are undone only under a `Guarding` mode. Raises Unavailable.
     """
     devices = accelerators(tensor.device for tensor in (*model.parameters(), *model.buffers()))
     with ModeHidden(), traffic.stopped(), Sandbox() as sandbox:

@@ -10,7 +10,8 @@ from nancheck._capture.recording import HANDS_OUT_MODULES, Recording, notes_of
 from nancheck._capture.tape import Call, Entry, Kind, Value
 from nancheck._diagnosis import evidence
 from nancheck._diagnosis.origin import Origin, Source, culprit
-from nancheck._diagnosis.replay import HarmNotRepeated, Replay, Unavailable, replaying
+from nancheck._diagnosis.replay import HarmNotRepeated, Replay, replaying
+from nancheck._diagnosis.sandbox import Unavailable
 from nancheck._ops.table import read_stats
 from nancheck._step.harm import LOWEST_SCALE, Harm, Sign
 
