@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Hashable
+from collections.abc import Container, Hashable
 
 from nancheck._capture.tape import Entry
 from nancheck._diagnosis.finding import Finding, Sighting
@@ -26,11 +26,17 @@ def by_visit(log: RecordLog) -> dict[tuple[Role, Visit], list[Stats]]:
     return dict(records)
 
 
-def disagreement(live: RecordLog, replay: RecordLog, entries: list[Entry], gradients: bool) -> bool:
+def disagreement(
+    live: RecordLog,
+    replay: RecordLog,
+    entries: list[Entry],
+    gradients: bool,
+    ignored: Container[tuple[Role, Visit]],
+) -> bool:
     """Whether the replay of these entries computed something else than the step did."""
     again, replayed, spoiled = by_visit(replay), set[object](entries), False
     for (role, visit), records in by_visit(live).items():
-        if visit.call not in replayed:
+        if visit.call not in replayed or (role, visit) in ignored:
             continue
         others = again.get((role, visit))
         if role is Role.GRADIENT:

@@ -26,7 +26,7 @@ from nancheck._hooks.runner import Probed, Runner
 from nancheck._hooks.threads import thread, traffic
 from nancheck._hooks.updates import ReplayReachedUpdate
 from nancheck._ops.pieces import is_plain
-from nancheck._step.records import RecordLog, Visit
+from nancheck._step.records import RecordLog, Role, Visit
 from nancheck._step.watch import Watch
 
 
@@ -42,7 +42,7 @@ class _TracedRunner(Runner):
 
     def __init__(self, replay: "Replay", call: Call) -> None:
         super().__init__(call, replay.log, partial(replay.store, call), False)
-        self._tracer = replay.tracer
+        self._tracer, self._unwritten = replay.tracer, replay.unwritten
         self._deep, self.passes_by = True, False
         self.attributes = {}
 
@@ -55,6 +55,7 @@ class _TracedRunner(Runner):
             raise Unavailable("its module is no longer watched")
         with tracer.paused():
             visit = self.begin(probe, module, args, kwargs)
+            self._note_unwritten(Role.INPUT, visit, (args, kwargs))
             tracer.samples.begin_call(module, tensors_in((args, kwargs)))
         tracer.places.calls[module] += 1
         thread.runner = self
@@ -64,12 +65,14 @@ class _TracedRunner(Runner):
             thread.runner = None
         with tracer.paused():
             outputs = [tensor for tensor, _ in self.end(visit, output)]
+            self._note_unwritten(Role.OUTPUT, visit, outputs)
             self._note_samples(module, outputs)
             tracer.samples.end_call(outputs)
 
     def enter(self, probe: Probed, module: nn.Module, args: Any, kwargs: Any) -> Visit | None:
         with self._tracer.paused():
             visit = super().enter(probe, module, args, kwargs)
+            self._note_unwritten(Role.INPUT, visit, (args, kwargs))
         self._tracer.samples.enter_module(module)
         if visit is not None:
             self._tracer.places.calls[module] += 1
@@ -78,7 +81,13 @@ class _TracedRunner(Runner):
     def leave(self, probe: Probed, visit: Visit, output: Any) -> None:
         with self._tracer.paused():
             self._note_samples(visit.module, tensors_in(output))
+            self._note_unwritten(Role.OUTPUT, visit, output)
             super().leave(probe, visit, output)
+
+    def _note_unwritten(self, role: Role, visit: Visit | None, values: Any) -> None:
+        marks = self._tracer.marks
+        if marks and visit is not None and any(map(marks.count, tensors_in(values))):
+            self._unwritten.add((role, visit))
 
     def _note_samples(self, module: nn.Module, outputs: list[Tensor]) -> None:
         for tensor in real(filter(is_plain, outputs)):
@@ -92,6 +101,7 @@ class Replay:
         self.tracer = Tracer(sandbox, Places())
         self.tracer.parameters = [p for watch in recording.snapshots for p in watch.parameters()]
         self.obstacle: str | None = None  # the first reason why an entry did not run
+        self.unwritten: set[tuple[Role, Visit]] = set()  # records that chance had a part in
         self._values: dict[Value, Tensor] = {}
         self._wanted: set[Value] = set()
         self._first_node = _torch.next_node_number()

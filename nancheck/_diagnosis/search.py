@@ -12,10 +12,13 @@ from nancheck._diagnosis import evidence
 from nancheck._diagnosis.origin import Origin, Source, culprit
 from nancheck._diagnosis.replay import HarmNotRepeated, Replay, replaying
 from nancheck._diagnosis.sandbox import Unavailable
+from nancheck._diagnosis.unwritten import Marks
+from nancheck._ops.record import NAN
 from nancheck._ops.table import read_stats
 from nancheck._step.harm import LOWEST_SCALE, Harm, Sign
 
 Result = TypeVar("Result")
+_Reader = Callable[[Replay], list[Origin] | None]
 
 FORWARD_KINDS = (Kind.CALL, Kind.OP, Kind.FUNCTION)
 _DIFFERS = "running it again gave other values (compiled, random or stateful code can)"
@@ -32,7 +35,7 @@ def find_origin(harm: Harm) -> Origin | None:
     if harm.sign is Sign.BUFFER:
         return _buffer_origin(recording, harm)
     if harm.value is not None and harm.value.source in recording.tape.entries:
-        return _value_origin(recording, harm.value, harm.sign is Sign.OUTPUT)
+        return _value_origin(recording, harm)
     if harm.sign is Sign.GRADIENT or (harm.parameters and _loss_is_unseen(recording)):
         return _gradient_origin(recording, harm)
     raise Unavailable(
@@ -83,12 +86,14 @@ def replay_and_read(
     wanted: Value | None = None,
     leaves: Iterable[Tensor] = (),
     scale: float | None = None,
+    marks: Marks | None = None,
 ) -> Result:
     """Raises Unavailable unless the replay agrees with the step.
 
     `read` returns None if the replay does not show the harm that the step did.
     """
     with replaying(recording, scale) as replay:
+        replay.tracer.marks = marks
         for leaf in leaves:
             replay.sandbox.guard_leaf(leaf)
         replay.run(entries, wanted)
@@ -100,32 +105,74 @@ def replay_and_read(
         gradients = scale is None and bool(backwards) and backwards.issubset(entries)
         if found is None and replay.obstacle is None:
             raise HarmNotRepeated(_DIFFERS)
-        if found is None or evidence.disagreement(recording.log, replay.log, entries, gradients):
+        if found is None or evidence.disagreement(
+            recording.log, replay.log, entries, gradients, replay.unwritten
+        ):
             raise Unavailable(replay.obstacle or _DIFFERS)
         return found
 
 
-def _value_origin(recording: Recording, value: Value, is_output: bool) -> Origin | None:
+def _value_origin(recording: Recording, harm: Harm) -> Origin | None:
+    value, is_output = harm.value, harm.sign is Sign.OUTPUT
+
     def origins_in(replay: Replay) -> list[Origin] | None:
         tensor = replay.tensor_for(value)
         origins = replay.tracer.origins_of(tensor, nan_only=is_output)
-        if not is_output or not origins:
+        if not is_output:
             return origins or None
+        if not origins:
+            live = 1 if harm.slot is None else recording.log.table.read()[harm.slot, NAN]
+            return [] if _is_unwritten(replay, tensor, live) else None
         # A placeholder, or an input that is only handed back, was not computed.
         computed = replay.tracer.was_made_here(tensor)
         return [o for o in origins if not o.deliberate and (computed or o.source is Source.BORN)]
 
-    needed = forward_part(recording, value.source)
-    return culprit(replay_and_read(recording, needed, origins_in, wanted=value))
+    find = _written_origin if is_output else _any_origin
+    return find(recording, forward_part(recording, value.source), origins_in, value)
 
 
 def _buffer_origin(recording: Recording, harm: Harm) -> Origin | None:
     def origins_in(replay: Replay) -> list[Origin] | None:
         tensors = [replay.sandbox.copy(buffer.owner)[buffer.key] for buffer in harm.buffers]
         origins = [o for t in tensors if t is not None for o in replay.tracer.origins_of(t)]
-        return [origin for origin in origins if not origin.deliberate] if origins else None
+        if origins:
+            return [origin for origin in origins if not origin.deliberate]
+        pairs = zip(tensors, read_stats([buffer.tensor for buffer in harm.buffers]), strict=True)
+        unwritten = [t is not None and _is_unwritten(replay, t, s.nonfinite) for t, s in pairs]
+        return [] if unwritten and all(unwritten) else None
 
-    return culprit(replay_and_read(recording, forward_part(recording), origins_in))
+    return _written_origin(recording, forward_part(recording), origins_in, None)
+
+
+def _is_unwritten(replay: Replay, tensor: Tensor, spoiled: float) -> bool:
+    """Whether enough of it was never written to explain that many non-finite elements."""
+    marks = replay.tracer.marks
+    return marks is not None and marks.count(tensor) >= max(spoiled, 1)
+
+
+def _written_origin(
+    recording: Recording, entries: list[Entry], read: _Reader, wanted: Value | None
+) -> Origin | None:
+    """Memory that is only left unwritten is harmless. If it was computed with, it is not."""
+    marks = Marks()
+    try:
+        origin = _any_origin(recording, entries, read, wanted, marks)
+        if origin is None or not marks.caused(origin):
+            return origin
+    except Unavailable:
+        if not marks.used:
+            raise
+    return _any_origin(recording, entries, read, wanted)
+
+
+def _any_origin(
+    recording: Recording,
+    entries: list[Entry],
+    read: _Reader,
+    wanted: Value | None,
+    marks: Marks | None = None,
+) -> Origin | None:
+    return culprit(replay_and_read(recording, entries, read, wanted=wanted, marks=marks))
 
 
 def _spoiled_gradients(replay: Replay, parameters: list[Tensor]) -> dict[int, Tensor]:

@@ -27,6 +27,7 @@ from nancheck._diagnosis.places import Places
 from nancheck._diagnosis.samples import Samples
 from nancheck._diagnosis.sandbox import Guarding, Sandbox
 from nancheck._diagnosis.taint import Labels, Taints, storage_of
+from nancheck._diagnosis.unwritten import Marks
 from nancheck._ops.table import read_stats
 
 _TAKES_INTEGERS = ("div", "reciprocal", "log", "log2", "log10", "sqrt", "rsqrt", "pow", "exp")
@@ -46,6 +47,7 @@ class Tracer(Guarding[Place]):
         self.given = WeakKeyDictionary[UntypedStorage, Given]()
         self.parameters: list[Tensor] = []  # whose gradients the step computes
         self.takes_python_data = False  # the running entry was handed a NaN that is no tensor
+        self.marks: Marks | None = None
         self._paused = False
 
     @contextmanager
@@ -84,7 +86,9 @@ class Tracer(Guarding[Place]):
         self._guard(invocation)
         place, forward = self.places.here(_CONSTANT if name in FROM_PYTHON else name)
         self._before(invocation, place, forward)
-        if name in ALLOCATES or invocation.only_views():
+        if name in ALLOCATES and self.marks is not None:
+            result = self.marks.allocate(invocation)
+        elif name in ALLOCATES or invocation.only_views():
             result = self._run(invocation)
         else:
             result = self._follow(invocation, place, forward)
