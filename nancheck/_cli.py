@@ -1,7 +1,10 @@
 """The nancheck command."""
 
 import argparse
+import io
+import os
 import platform
+import sys
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
@@ -13,6 +16,7 @@ from nancheck._ops import cuda, native
 from nancheck._report import show
 from nancheck._run import launch
 from nancheck._version import __version__
+from nancheck._wording import as_text
 
 
 def _info(arguments: argparse.Namespace) -> int:
@@ -29,7 +33,7 @@ def _info(arguments: argparse.Namespace) -> int:
     }
     width = max(map(len, facts))
     for name, value in facts.items():
-        print(f"{name:{width}}  {value}")
+        print(as_text(f"{name:{width}}  {value}"))
     return 0
 
 
@@ -39,10 +43,25 @@ class _Parser(argparse.ArgumentParser):
         super().__init__(allow_abbrev=False, **options)
 
     def error(self, message: str) -> NoReturn:
-        self.exit(2, f"{self.prog}: error: {message}\n")
+        self.exit(2, f"{self.prog}: error: {as_text(message)}\n")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        try:
+            return _dispatch(argv)
+        finally:
+            print(end="", flush=True)
+    except OSError as error:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or the flush at exit would fail again
+        if not isinstance(error, BrokenPipeError):
+            print(as_text(f"nancheck: {error}"), file=sys.stderr)
+        return 2
+
+
+def _dispatch(argv: Sequence[str] | None) -> int:
     parser = _Parser(
         prog="nancheck", description="Catch NaN and inf in PyTorch, and see where they were born."
     )
@@ -62,4 +81,4 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         return int(arguments.main(arguments))
     except launch.UsageError as error:
-        parser.exit(2, f"nancheck run: error: {error}\n")
+        parser.exit(2, f"nancheck run: error: {as_text(str(error))}\n")

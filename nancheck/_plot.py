@@ -1,6 +1,7 @@
 """nancheck plot: draws histories side by side."""
 
 import argparse
+import io
 import sys
 import textwrap
 import warnings
@@ -92,9 +93,10 @@ def _write(runs: list[Run], output: Path) -> None:
         raise ValueError(f"the output must end in one of .{', .'.join(formats)}; got {output}")
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
-        figure = draw(runs)
-        output.parent.mkdir(parents=True, exist_ok=True)
-        figure.savefig(output, dpi=110)
+        picture = io.BytesIO()  # some of matplotlib's writers do not survive a full disk
+        draw(runs).savefig(picture, format=output.suffix[1:].lower(), dpi=110)
+    output.parent.mkdir(parents=True, exist_ok=True)
+    output.write_bytes(picture.getvalue())
 
 
 def draw(runs: list[Run]) -> Any:

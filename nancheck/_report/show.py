@@ -24,7 +24,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(arguments: argparse.Namespace) -> int:
     """A folder that cannot be read does not keep the others from being shown."""
     folders = [folder for path in arguments.folders for folder in _folders_at(folder_of(path))]
-    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     status = 0
     for folder in folders:
         try:

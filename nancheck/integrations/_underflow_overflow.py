@@ -3,6 +3,7 @@
 import os
 from collections import deque
 from collections.abc import Iterable
+from contextlib import suppress
 from numbers import Integral
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
@@ -235,7 +236,8 @@ class DebugUnderflowOverflow:
 
     def _print(self, *lines: str) -> None:
         text = "\n".join(lines)
-        print(text)
+        with suppress(OSError, ValueError):  # a closed pipe must not keep the error from the user
+            print(text)
         if self._log_dir is None:
             return
         path = self._log_dir / f"underflow_overflow_rank{own_rank() or 0}.log"
@@ -245,7 +247,8 @@ class DebugUnderflowOverflow:
                 print(text, file=file)
         except (OSError, ValueError) as error:
             self._log_dir = None
-            logger.warning("nancheck cannot write %s, and only prints: %s", path, error)
+            message = f"nancheck cannot write {path}, and only prints: {error}"
+            logger.warning("%s", say.as_text(message))
 
 
 def _count(name: str, value: Any) -> int | None:
