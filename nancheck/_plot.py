@@ -21,6 +21,7 @@ from nancheck._wording import as_text
 _MAX_RUNS = 8
 _MAX_MODULES = 24  # rows of the map that can still be read
 _MAX_MARKS = 64
+_MAX_TEXT = 400  # of a mark, which is a headline
 _ROOMY = 2.0**16  # more headroom than this all looks the same
 _CURVE, _INCIDENT, _WARNING, _QUIET = "#1f5fa8", "#d11f1f", "#e08a00", "#555555"
 # Names are text, never mathematics, whatever the user's matplotlibrc says.
@@ -189,7 +190,7 @@ def _short(text: str, width: int) -> str:
 
 def _heading(run: Run) -> str:
     incidents = run.history.incidents
-    outcome = as_text(incidents[0].text[:400]) if incidents else "no incident"
+    outcome = as_text(incidents[0].text[:_MAX_TEXT]) if incidents else "no incident"
     if len(incidents) > 1:
         outcome += f" (and {len(incidents) - 1} more)"
     return "\n".join([_short(run.title, 60), *textwrap.wrap(outcome, 60, max_lines=3)])
@@ -249,7 +250,8 @@ def _tightest(histories: list[History]) -> list[str]:
             room = min((value for value in points.values if value > 0), default=np.inf)
             least[name] = min(room, least.get(name, np.inf))
     for history in histories:
-        named = " ".join(mark.text for mark in history.incidents[:4] + history.warnings[:4])
+        marks = history.incidents[:4] + history.warnings[:4]
+        named = " ".join(mark.text[:_MAX_TEXT] for mark in marks)
         least.update({name: 0.0 for name in history.headroom if f"`{name}`" in named})
     chosen = set(sorted(least, key=least.__getitem__)[:_MAX_MODULES])
     return _inner_first([name for name in least if name in chosen])

@@ -140,6 +140,14 @@ def test_a_file_that_an_editor_saved_or_a_later_release_added_to(encoding):
     assert _plot.read_run(Path("run.json")) == _plot.read_run(SAMPLE)
 
 
+def test_the_text_that_is_searched_for_each_module_is_bounded():
+    headroom = {f"m{n}": {"steps": [0], "values": [n + 1]} for n in range(100)}
+    incidents = [{"step": 0, "text": f"error: in `m98` {'.' * 1000} `m99`"}]
+    Path("run.json").write_text(changed(headroom=headroom, incidents=incidents))
+    modules = _plot._tightest([_plot.read_run(Path("run.json"))])
+    assert modules == [*list(headroom)[:23], "m98"]
+
+
 def test_other_refusals(capsys, monkeypatch):
     def refusal(*arguments):
         assert plot(*arguments) == 2
