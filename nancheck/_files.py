@@ -11,7 +11,8 @@ from typing import Any
 from nancheck._version import __version__
 from nancheck._wording import as_text
 
-MAX_BYTES = 2**28
+# Parsed, JSON can take 50 times its size, so only nancheck's own large formats may pass this.
+_MAX_BYTES = 2**24
 _NONFINITE = ("nan", "inf", "-inf")
 
 
@@ -31,13 +32,14 @@ class Format:
 
     kind: str  # such as "history"
     version: int
+    max_bytes: int = _MAX_BYTES  # of a file that begins as `stamp` begins it
 
     def stamp(self, content: dict[str, Any]) -> dict[str, Any]:
         header = {"format": f"nancheck {self.kind}", "version": self.version}
         return {**header, "nancheck": __version__, **content}
 
     def read(self, path: Path) -> dict[str, Any]:
-        document = _read_json(path)
+        document = _read_json(path, self)
         found = document.get("format") if isinstance(document, dict) else None
         if found != f"nancheck {self.kind}":
             ours = isinstance(found, str) and found.startswith("nancheck ")
@@ -56,14 +58,18 @@ class Format:
         return dict(document)
 
 
-def _read_json(path: Path) -> Any:
+def _read_json(path: Path, expected: Format) -> Any:
     try:
         with path.open("rb") as file:
-            data = file.read(MAX_BYTES + 1)
+            stamped = f'"nancheck {expected.kind}"'.encode() in file.peek()[:100]
+            limit = expected.max_bytes if stamped else _MAX_BYTES
+            # A pipe has no size, and shows it only when it is read.
+            if os.fstat(file.fileno()).st_size > limit or len(data := file.read(limit + 1)) > limit:
+                what = "a" if stamped else "a file that does not begin as a"
+                cause = f"the limit of {limit >> 20} MiB for {what} nancheck {expected.kind}"
+                raise UnreadableFileError(path, f"it is larger than {cause}")
     except OSError as error:
         raise UnreadableFileError(path, error.strerror or str(error)) from None
-    if len(data) > MAX_BYTES:
-        raise UnreadableFileError(path, f"it is larger than the limit of {MAX_BYTES >> 20} MiB")
     if not data.strip():
         raise UnreadableFileError(path, "it is empty")
     try:
@@ -75,6 +81,8 @@ def _read_json(path: Path) -> Any:
         what = "it is cut short" if cut and text.startswith("{") else "it is not JSON"
         where = f"{error.msg.removesuffix(' at')} at line {error.lineno}, column {error.colno}"
         raise UnreadableFileError(path, f"{what} ({where})") from None
+    except MemoryError:
+        raise UnreadableFileError(path, "it does not fit in memory") from None
     except UnicodeDecodeError:
         raise UnreadableFileError(path, "it is not JSON, nor any text in UTF-8") from None
     except (RecursionError, ValueError) as error:

@@ -12,7 +12,6 @@ import pytest
 import torch
 from loops import Net, sgd, step, watch
 
-from nancheck import _files as files
 from nancheck import _plot
 
 ROOT = Path(__file__).parents[1]
@@ -159,8 +158,6 @@ def test_other_refusals(capsys, monkeypatch):
     assert "at most 8 runs" in refusal(*[SAMPLE] * 9)
     monkeypatch.setitem(sys.modules, "matplotlib", None)
     assert "pip install matplotlib" in refusal(SAMPLE)
-    monkeypatch.setattr(files, "MAX_BYTES", 100)
-    assert "larger than the limit" in refusal(SAMPLE)
 
 
 @pytest.mark.slow

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeVar, get_args, get_origin
 
 from nancheck._files import Format, UnreadableFileError, from_float, to_float
 
-_FORMAT = Format("history", 1)
+_FORMAT = Format("history", 1, max_bytes=2**28)  # each module may take 10 kB
 _MAX_STEP = 2**53
 Item = TypeVar("Item")
 

@@ -23,7 +23,7 @@ from nancheck._report import step_names
 from nancheck._step.harm import Harm, Sign
 from nancheck._step.watch import Watch
 
-STEP = Format("step", 1)
+STEP = Format("step", 1, max_bytes=2**28)  # it holds the lists among a call's arguments
 DEFAULT_LIMIT = 2**31
 _PLAIN = (bool, int, float, str, type(None))
 _TORCH_CONSTANTS = (torch.dtype, torch.layout, torch.memory_format)
