@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from nancheck import _torch
+from nancheck._gradients import parameters_of
 
 MAX_BLOCKS = 16
 # Recording a block takes about as long as training this many parameters on a few samples, so a
@@ -69,9 +70,21 @@ def choose_blocks(model: nn.Module) -> set[nn.Module]:
     blocks = list(_all_blocks(model, {model}))
     count = len(blocks)
     if count > MAX_BLOCKS:
-        sizes = (p.numel() for p in model.parameters() if not nn.parameter.is_lazy(p))
-        count = max(_MIN_BLOCKS, min(MAX_BLOCKS, sum(sizes) // _PARAMETERS_PER_BLOCK))
+        affordable = _elements(model.parameters()) // _PARAMETERS_PER_BLOCK
+        count = max(_MIN_BLOCKS, min(MAX_BLOCKS, affordable))
     return {blocks[(index + 1) * len(blocks) // count - 1] for index in range(count)}
+
+
+def mirrors(optimizer: Optimizer, parameters: list[Tensor]) -> bool:
+    """Whether it holds master copies of these: other tensors, with just as many elements."""
+    ours = set(map(id, parameters))
+    held = _elements(p for p in parameters_of(optimizer) if id(p) not in ours)
+    trained = _elements(p for p in parameters if p.requires_grad)
+    return held > 0 and held in (_elements(parameters), trained)
+
+
+def _elements(parameters: Iterable[Tensor]) -> int:
+    return sum(p.numel() for p in parameters if not nn.parameter.is_lazy(p))
 
 
 def subclasses(base: type[Any]) -> Iterator[type[Any]]:

@@ -13,7 +13,7 @@ from nancheck._capture.tape import Kind
 from nancheck._capture.trees import tensors_in
 from nancheck._faults import contained
 from nancheck._hooks import updates
-from nancheck._hooks.backward import step_that_made
+from nancheck._hooks.backward import step_behind
 from nancheck._hooks.frames import caller
 from nancheck._hooks.function_mode import ModeHidden, run_as_one_entry
 from nancheck._hooks.threads import machine, thread
@@ -89,7 +89,7 @@ def _note_losses(scaler: GradScaler, outputs: Any) -> Tensor | float | None:
     if thread.busy or not scaler.is_enabled() or _torch.is_tracing():
         return None
     with ModeHidden():
-        if (recording := machine.open_step() or step_that_made(tensors_in(outputs))) is None:
+        if (recording := step_behind(tensors_in(outputs))) is None:
             return None
         machine.loss_is_scaled(recording, recording.losses_among(tensors_in(outputs)))
     if recording.outside and _torch.UNSCALE_METHOD not in vars(scaler):

@@ -52,7 +52,7 @@ def _begin(original: Callable[..., None], args: Any, kwargs: Any) -> _Pass | Non
     given = dict(zip(("tensors", "", "retain_graph", "create_graph"), args, strict=False)) | kwargs
     keeps_graph = given.get("create_graph" if given.get("retain_graph") is None else "retain_graph")
     roots = tensors_in(given.get("tensors"))
-    recording = machine.open_step() or step_that_made(roots)
+    recording = step_behind(roots)
     if recording is None:
         # The loss may have been computed here, unnoted, from another thread's outputs.
         waiting = [step for step in machine.steps_of(active_watches()) if step.awaits_backward()]
@@ -73,10 +73,14 @@ def _begin(original: Callable[..., None], args: Any, kwargs: Any) -> _Pass | Non
         return _Pass(recording, losses, recording.log.gradients_seen, bool(keeps_graph))
 
 
-def step_that_made(tensors: list[Tensor]) -> Recording | None:
-    """For a thread that has none open: the forward pass may have run on another."""
-    recordings = machine.steps_of(active_watches())
-    return next((r for r in recordings if any(map(r.tape.value_of, tensors))), None)
+def step_behind(losses: list[Tensor]) -> Recording | None:
+    """This thread's, unless another thread's forward pass computed them."""
+    own = machine.open_step()
+    if own is not None and any(map(own.tape.value_of, losses)):
+        return own
+    others = machine.steps_of(active_watches())
+    unnoted = own or next((other for other in others if not other.outside), None)
+    return next((other for other in others if any(map(other.tape.value_of, losses))), unnoted)
 
 
 @contained("ending a backward pass")

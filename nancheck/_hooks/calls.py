@@ -35,6 +35,7 @@ from nancheck._hooks.runner import Runner
 from nancheck._hooks.threads import machine, thread, traffic
 from nancheck._step.records import Visit
 from nancheck._step.state import Stage, Suspect
+from nancheck._step.watch import LeadIn, Watch
 
 
 class _Begun(NamedTuple):
@@ -113,8 +114,29 @@ def begin_step(probe: Probe, module: nn.Module, training: bool, in_graph: bool) 
         machine.model_joins(recording, watch, training=training, share=share)
         if watch.uncalled is module:
             watch.uncalled = None
+        if training and not recording.calls:
+            _begin_with_frozen_parts(recording, watch, module)
         recording.include(watch, buffers if training or module.training else None)
     return recording
+
+
+def _begin_with_frozen_parts(recording: Recording, watch: Watch, module: nn.Module) -> None:
+    """They built no graph, and so began no step. Yet a dropped step undoes their writes too."""
+    lead_in = watch.lead_in
+    if lead_in is not None and id(module) not in lead_in.parts and not watch.buffers.is_outdated():
+        recording.snapshots.setdefault(watch, lead_in.snapshot)
+    else:
+        watch.lead_in = None
+
+
+def _note_lead_in(recording: Recording, call: Call) -> None:
+    is_frozen = call.training and not (call.hooks or recording.calls)
+    for watch, snapshot in recording.snapshots.items():
+        if is_frozen and snapshot is not None and call.function is not watch.model:
+            watch.lead_in = watch.lead_in or LeadIn(set(), snapshot)
+            watch.lead_in.parts.add(id(call.function))
+        else:
+            watch.lead_in = None
 
 
 @contained("beginning a call")
@@ -159,6 +181,8 @@ def _end(begun: _Begun, output: Any) -> None:
     if recording.stage is Stage.ENDED:
         return  # the call made its own update
     call, outputs, value_of = runner.call, runner.end(visit, output), recording.tape.value_of
+    if call.modes.grad:
+        _note_lead_in(recording, call)
     if not (call.hooks or call.got_gradient):
         machine.call_returns(recording, [Suspect(False, s, value_of(t)) for t, s in outputs])
         return

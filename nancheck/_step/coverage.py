@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from nancheck import _faults
 from nancheck._gradients import parameters_of
-from nancheck._inventory import clean_name, names_by_id
+from nancheck._inventory import clean_name, mirrors, names_by_id
 from nancheck._ops.table import Table
 from nancheck._step.adapter import Adapter
 from nancheck._wording import listing
@@ -64,6 +64,8 @@ class Evidence:
     def note_update(self, model: nn.Module, adapter: Adapter, with_gradients: list[Tensor]) -> None:
         names, optimizer = names_by_id(model), adapter.optimizer
         held = with_gradients if optimizer is None else parameters_of(optimizer)
+        if optimizer is not None and mirrors(optimizer, everything := list(model.parameters())):
+            held = list(everything)
         self._checked.update(names[id(parameter)] for parameter in held if id(parameter) in names)
         self.optimizers[id(optimizer)] = type(optimizer).__name__ if optimizer else "the loop's own"
         if (scale := adapter.loss_scale()) is not None:

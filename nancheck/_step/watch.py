@@ -4,7 +4,7 @@ import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -18,6 +18,7 @@ from nancheck._ops.record import ABSMAX, NONFINITE
 from nancheck._ops.table import Table, read_records
 from nancheck._step.adapter import Adapter, Whole
 from nancheck._step.buffer_set import BufferSet
+from nancheck._step.buffers import Snapshot
 from nancheck._step.clips import Clips
 from nancheck._step.counter import StepCounter
 from nancheck._step.coverage import Evidence, quoted
@@ -37,6 +38,13 @@ class Settings:
     optimizers: tuple[Optimizer, ...] = ()  # empty: find them
     measures: Callable[[str], bool] = bool  # whether the module of this name is included
     process_group: Any = False  # None: find it; False: stay local
+
+
+class LeadIn(NamedTuple):
+    """Frozen parts that have been called since the last step, and the buffers before them."""
+
+    parts: set[int]
+    snapshot: Snapshot
 
 
 # The model's probes own its watch, so a model that is dropped takes the watch with it.
@@ -71,6 +79,7 @@ class Watch(Run):
         self.undo = ExitStack()  # what was changed outside the model on this watch's behalf
         self.buffers, self.clips, self.ledger = BufferSet(), Clips(), Ledger(self._model)
         self._parts: dict[int, tuple[weakref.ref[nn.Module], BufferSet]] = {}
+        self.lead_in: LeadIn | None = None
         self.coverage = Evidence(listener)
         self.team = Team(settings.process_group, adapters)
         self.whole: Whole | None = None  # while ranks replay
@@ -184,7 +193,7 @@ class Watch(Run):
 
     def forget_modules(self) -> None:
         """They hold the watch, and would otherwise wait for the garbage collector."""
-        self.buffers, self._parts, self.uncalled = BufferSet(), {}, None
+        self.buffers, self._parts, self.uncalled, self.lead_in = BufferSet(), {}, None, None
 
     def buffers_in(self, module: nn.Module) -> BufferSet:
         """A loop may call each layer by itself, and must not pay for the whole model each time."""
@@ -208,8 +217,10 @@ class Watch(Run):
         """Until one has stepped, only a search can tell whether to wait for an optimizer."""
         if not self._searched or search_again:
             self._searched = True
-            for optimizer in _inventory.existing_optimizers():
-                self.uses(optimizer)
+            existing = _inventory.existing_optimizers()
+            if not list(filter(self.uses, existing)) and not self.settings.optimizers:
+                halves = [p for p in self.parameters() if p.element_size() < 4]
+                self._uses.update({o: True for o in existing if _inventory.mirrors(o, halves)})
         return self.known_optimizers()
 
     def known_optimizers(self) -> list[Optimizer]:

@@ -99,6 +99,8 @@ def runnable(recipe):
         fixes["scaler"] = None
     if recipe.optimizer == "by hand":  # `outside=False` needs an optimizer
         fixes["outside"] = True
+    if not fixes.get("outside", recipe.outside):  # which sees no module but the watched ones
+        fixes["loss_has_buffers"] = False
     if recipe.optimizer == "lbfgs":  # it has one group only
         fixes["changes"] = tuple(change for change in recipe.changes if change != "new head")
     if recipe.optimizer == "master copies" and recipe.autocast:  # the model is in bfloat16
