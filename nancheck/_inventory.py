@@ -1,7 +1,7 @@
 """Questions about a model's structure, and about the optimizers in this process."""
 
 import gc
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from fnmatch import fnmatchcase
 from itertools import accumulate, chain
 from typing import Any
@@ -75,7 +75,7 @@ def choose_blocks(model: nn.Module) -> set[nn.Module]:
     return {blocks[(index + 1) * len(blocks) // count - 1] for index in range(count)}
 
 
-def mirrors(optimizer: Optimizer, parameters: list[Tensor]) -> bool:
+def mirrors(optimizer: Optimizer, parameters: Sequence[Tensor]) -> bool:
     """Whether it holds master copies of these: other tensors, with just as many elements."""
     ours = set(map(id, parameters))
     held = _elements(p for p in parameters_of(optimizer) if id(p) not in ours)

@@ -6,6 +6,7 @@ import logging
 import multiprocessing
 import os
 import queue
+import time
 import traceback
 from datetime import timedelta
 from itertools import product
@@ -22,6 +23,7 @@ from torch import nn
 from torch.distributed.algorithms.join import Join
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 from torch.nn.parallel import DistributedDataParallel
 
@@ -475,6 +477,65 @@ def only_one_rank_installed(rank, kind):
     if monitor is not None:
         assert "only 1 of the 2 ranks" in monitor.warnings[0]
         assert [incident.step for incident in monitor.incidents] == [2]
+
+
+@scenario(BOTH)
+def a_slow_rank_is_waited_for(rank, kind):
+    model, wrapped = spread(kind)
+    optimizer, monitor = sgd(model), watch(model, on_incident="skip")
+    with mock.patch.object(team, "HANDSHAKE_SECONDS", 0.1):
+        wrapped(batch(rank, 0)).mean().backward()
+        time.sleep(0.6 * rank)
+        optimizer.step()
+    step(wrapped, optimizer, batch(rank, 1, bad=rank == 1))
+    assert agreed(monitor) == [(1, "input", None, None, 1)]
+    assert monitor.coverage().protected
+    assert "voting ranks  2" in str(monitor.coverage())
+
+
+@scenario(("vote", "scan"))
+def a_failed_check_holds_every_ranks_update(rank, part):
+    model, wrapped = spread("ddp")
+    optimizer, _ = sgd(model), watch(model, on_incident="skip")
+    step(wrapped, optimizer, batch(rank, 0))
+    before = copy.deepcopy(model.state_dict())
+    wrapped(batch(rank, 1, bad=True)).mean().backward()
+    target = "torch.distributed.all_reduce" if part == "vote" else "nancheck._ops.handover.take"
+    fails = mock.patch(target, side_effect=OSError("lost"))
+    with (
+        fails if part == "vote" or rank else contextlib.nullcontext(),
+        pytest.raises(RuntimeError, match="could not check this step"),
+    ):
+        optimizer.step()
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+    assert step(wrapped, optimizer, batch(rank, 2)) < INF
+
+
+@scenario(("no wrapper", "told not to", "independent"))
+def ranks_that_do_not_vote_are_a_gap(rank, why):
+    model, wrapped = spread("ddp") if why == "told not to" else (Net(),) * 2
+    optimizer = sgd(model)
+    monitor = watch(model, process_group=None if why == "no wrapper" else False)
+    for index in range(3):
+        step(wrapped, optimizer, batch(rank, index))
+    gaps = monitor.coverage().gaps
+    assert len(gaps) == len(monitor.warnings) == (why != "independent")
+    assert all("process_group" in gap for gap in gaps)
+
+
+@scenario((False, True))
+def the_sharded_scalers_overflow_is_ordinary(rank, fused):
+    model, wrapped = spread("ddp")
+    optimizer, scaler = sgd(model, fused=fused), ShardedGradScaler(here(), 2.0**24)
+    monitor = watch(model, on_incident="raise")
+    for index in range(4):
+        optimizer.zero_grad()
+        scaler.scale(wrapped(batch(rank, index)).square().mean().half()).backward()
+        scaler.unscale_(optimizer)  # which sums the ranks' flags
+        scaler.step(optimizer)
+        scaler.update()
+    assert (monitor.incidents, scaler.get_scale()) == ([], 2.0**20)
+    assert all(parameter.isfinite().all() for parameter in model.parameters())
 
 
 @scenario(("skip", "raise"), (0, 2), sizes=(2, 4))

@@ -74,14 +74,11 @@ def a_tensor_of_the_step_can_be_swapped():
     torch.utils.swap_tensors(pending.detach() * 2, torch.ones(3))
 
 
-def a_teacher_keeps_its_fused_path():
-    model, layer = Net(), nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
-    teacher, padding = nn.TransformerEncoder(layer, 1).eval(), torch.tensor([[False, True]])
-    watch(model)
-    pending = model(torch.randn(8, 4))
-    with torch.no_grad():
-        target = teacher(torch.randn(1, 2, 8), src_key_padding_mask=padding)
-    assert pending.requires_grad and not target[0, 1].any()  # only that path zeroes the padding
+def the_buffers_of_a_loss_are_restored():
+    model, criterion = Net(), nn.BatchNorm1d(1)
+    watch(model, on_incident="skip")
+    step(lambda x: criterion(model(x)), sgd(model), torch.full((8, 4), NAN))
+    assert criterion.running_mean.isfinite().all()
 
 
 PATCHES = {
@@ -92,7 +89,7 @@ PATCHES = {
     (nn.utils.clip_grad, "_get_total_norm"): the_norm_is_known_from_before_torch_clips,
     (nn.Module, "state_dict"): a_poisoned_checkpoint_is_warned_of,
     (torch.utils, "swap_tensors"): a_tensor_of_the_step_can_be_swapped,
-    (nn.Module, "_compiled_call_impl"): a_teacher_keeps_its_fused_path,
+    (nn.Module, "_compiled_call_impl"): the_buffers_of_a_loss_are_restored,
 }
 
 

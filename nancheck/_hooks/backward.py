@@ -15,7 +15,7 @@ from nancheck._capture.tape import Call, Kind
 from nancheck._capture.trees import tensors_in
 from nancheck._faults import contained
 from nancheck._hooks.by_hand import Hold
-from nancheck._hooks.function_mode import ModeHidden, hold_writes, run_as_one_entry
+from nancheck._hooks.function_mode import ModeHidden, hold_writes, run_as_one_entry, show_mode
 from nancheck._hooks.threads import machine, thread
 from nancheck._ops import handover
 from nancheck._step.state import Stage, Suspect
@@ -42,6 +42,8 @@ def run_backward(original: Callable[..., None], *args: Any, **kwargs: Any) -> No
             thread.busy = was_busy
         if begun is not None:
             _end(begun)
+    if begun is not None and not was_busy and thread.runner is None:
+        show_mode()  # the step may have come from another thread
 
 
 @contained("beginning a backward pass")
@@ -49,6 +51,8 @@ def _begin(original: Callable[..., None], args: Any, kwargs: Any) -> _Pass | Non
     if thread.busy or _torch.in_backward() or _torch.is_tracing():
         return None
     handover.withdraw()
+    if thread.hold is not None:
+        hold_writes(None)
     given = dict(zip(("tensors", "", "retain_graph", "create_graph"), args, strict=False)) | kwargs
     keeps_graph = given.get("create_graph" if given.get("retain_graph") is None else "retain_graph")
     roots = tensors_in(given.get("tensors"))
@@ -80,7 +84,11 @@ def step_behind(losses: list[Tensor]) -> Recording | None:
         return own
     others = machine.steps_of(active_watches())
     unnoted = own or next((other for other in others if not other.outside), None)
-    return next((other for other in others if any(map(other.tape.value_of, losses))), unnoted)
+    found = next((other for other in others if any(map(other.tape.value_of, losses))), None)
+    if found is None:
+        return unnoted
+    machine.step_moves_here(found)
+    return found
 
 
 @contained("ending a backward pass")

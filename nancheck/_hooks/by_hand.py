@@ -33,6 +33,7 @@ class Hold(TorchFunctionMode):
     def __init__(self, watches: list[Watch]) -> None:
         parameters = [parameter for watch in watches for parameter in watch.parameters()]
         self._watch = weakref.ref(watches[0])
+        self._round = watches[0].counter.rounds
         self._weights = _memory_of(parameters)
         self._gradients = _memory_of(gradients_of(parameters))
         # For what has been computed since the drop: the older memory that it came from.
@@ -49,7 +50,7 @@ class Hold(TorchFunctionMode):
         kwargs = kwargs or {}
         use = use_of(func) if func.__hash__ is not None else Use.IGNORED
         watch = self._watch()
-        if use in (Use.IGNORED, Use.GETS_GRADIENT) or watch is None or watch.closed:
+        if use in (Use.IGNORED, Use.GETS_GRADIENT) or watch is None or self._is_over(watch):
             return func(*args, **kwargs)
         target = kwargs.get("out", args[0] if use is Use.WRITES and args else None)
         with _torch.without_torch_function():
@@ -64,6 +65,10 @@ class Hold(TorchFunctionMode):
             for memory in _memory_of(tensors_in(result)) - before:
                 self._sources[memory] = sources
         return result
+
+    def _is_over(self, watch: Watch) -> bool:
+        """The next step may have begun on another thread."""
+        return watch.closed or watch.counter.rounds != self._round
 
     def comes_from_gradients(self, tensors: list[Tensor]) -> bool:
         with _torch.without_torch_function():

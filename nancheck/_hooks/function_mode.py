@@ -12,9 +12,9 @@ from torch.overrides import TorchFunctionMode
 
 from nancheck import _torch
 from nancheck._capture.functions import FunctionCall, running_function
-from nancheck._capture.recording import MAX_ENTRIES, Recording, is_scalar
+from nancheck._capture.recording import MAX_ENTRIES, Recording, is_scalar, notes_of
 from nancheck._capture.sites import locate
-from nancheck._capture.tape import Entry, Kind, ParameterAlias
+from nancheck._capture.tape import Entry, GradientOf, Kind, ParameterAlias, Value
 from nancheck._capture.trees import tensors_in
 from nancheck._faults import contained
 from nancheck._hooks.by_hand import Hold
@@ -55,6 +55,8 @@ class _NotingMode(TorchFunctionMode):
             if gradient is not None:
                 _name_gradient(args[0], gradient)
             return gradient
+        if step.by_hand is not None:
+            _follow_update_by_hand(notes_of(step), use, args, kwargs)
         noted = _before(func, use, args, kwargs)
         result = caller()(func, args, kwargs)
         if noted is not None:
@@ -114,6 +116,8 @@ def hold_writes(hold: Hold | None) -> None:
     for mode in filter(None, (ended, hold)):
         _torch.switch_mode(mode, mode is hold)
     if ended is not None:
+        if ended.has_held and (step := machine.open_step()) is not None and step.by_hand:
+            machine.give_up(step)
         ended.require_whole_state()
 
 
@@ -158,6 +162,31 @@ def _is_a_parameter(recording: Recording, written: Any) -> bool:
         isinstance(t, nn.Parameter) or isinstance(recording.tape.value_of(t), ParameterAlias)
         for t in tensors_in(written)[:1]
     )
+
+
+def _is_a_gradient(recording: Recording, written: Any) -> bool:
+    """Or a view of one, or anything else that was computed from one."""
+    value: Any = next(map(recording.tape.value_of, tensors_in(written)), None)
+    while type(value) is Value and value.source is not None and value.source.arguments[0]:
+        first = value.source.arguments[0][0]
+        value = next(iter(first), None) if isinstance(first, list | tuple) else first
+    return isinstance(value, GradientOf)
+
+
+@contained("following an update that is written by hand")
+def _follow_update_by_hand(step: Recording, use: Use, args: Any, kwargs: Any) -> None:
+    """The loop may change the gradients after backward, where they were checked."""
+    written = kwargs.get("out", args[:1] if use is Use.WRITES else None)
+    if _noting_recording() is not step:
+        return
+    if use in (Use.SETS_GRADIENT, Use.EXPOSES) or (
+        written is not None and _is_a_gradient(step, written)
+    ):
+        machine.gradients_are_written(step)
+    elif written is not None:
+        watches = list(step.snapshots)
+        if machine.update_may_begin(step):
+            hold_writes(Hold(watches))
 
 
 def note_function(recording: Recording, running: FunctionCall) -> bool:

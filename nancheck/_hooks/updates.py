@@ -99,7 +99,7 @@ def _would_spread_harm(adapter: Adapter) -> bool:
     """For an optimizer of no watched model, such as that of a loss's own parameters: whether its
     gradients are non-finite, and come from a step that is dropped or soon will be."""
     if thread.hold is not None and thread.hold.comes_from_gradients(adapter.gradients()[1]):
-        return True  # master copies of the weights
+        return True  # it has copies of the weights
     watches = [
         watch
         for watch in active_watches()

@@ -87,7 +87,7 @@ class Verdict:
 
     @property
     def can_drop(self) -> bool:
-        return self.ending in (Ending.UPDATE, Ending.BACKWARD)
+        return self.ending in (Ending.UPDATE, Ending.BACKWARD, Ending.UNDONE)
 
     @property
     def ends_step(self) -> bool:

@@ -21,7 +21,18 @@ from typing import Generic, TypeVar, cast
 from nancheck._step.adapter import Adapter, ByHand
 from nancheck._step.counter import StepCounter
 from nancheck._step.records import ModuleCall
-from nancheck._step.state import Ending, Outcome, Reading, Run, Sealed, Stage, Step, Suspect, Update
+from nancheck._step.state import (
+    Ending,
+    Outcome,
+    Progress,
+    Reading,
+    Run,
+    Sealed,
+    Stage,
+    Step,
+    Suspect,
+    Update,
+)
 
 AnyStep = TypeVar("AnyStep", bound=Step)
 
@@ -30,6 +41,7 @@ _MAX_UNREAD_CALLS = 64
 _MAX_ABANDONED = 8
 # A GAN's generator output is used again after the discriminator's update, or after several.
 _MAX_UPDATES_OUTLIVED = 8
+_MAX_BY_HAND = 64  # micro-batches in a step with no optimizer, which may never update
 
 
 class _Thread(threading.local):
@@ -131,7 +143,8 @@ class Machine(Generic[AnyStep]):
         step.evaluates |= step.abandoned > _MAX_ABANDONED // 2
         # Sharpness-aware training clears its first gradients, but only after using them.
         wasted = step.cleared and not step.weights_moved and not step.awaits_backward()
-        if wasted or not step.calls or step.is_full():
+        endless = step.by_hand and (step.backwards >= _MAX_BY_HAND or step.is_heavy())
+        if wasted or endless or not step.calls or step.is_full():
             self.give_up(step)
         elif step.abandoned > before:
             if any(suspect.looked_at_after for suspect in step.suspects):
@@ -183,16 +196,49 @@ class Machine(Generic[AnyStep]):
             step.marks = [run.gradient_mark() for run in step.runs]
             if not keeps_graph:
                 step.stage = Stage.BACKWARD
-            if step.scaled or any(run.expects_optimizer() for run in step.runs):
+            if any(run.expects_optimizer() for run in step.runs) or step.scaled:
                 return False
-        goes_on = keeps_graph or step.awaits_backward()
-        return self._end_by_hand(step, Ending.BACKWARD, goes_on=goes_on).dropped
+        return self._check_by_hand(step, keeps_graph or step.awaits_backward())
+
+    def step_moves_here(self, step: Step) -> None:
+        """Another thread ran its forward pass. This thread's own step has been left behind."""
+        own, self.thread.step = self.open_step(), step
+        if own is not None and own is not step and not own.backwards:
+            self.give_up(own)
 
     # Updates
 
+    def gradients_are_written(self, step: Step) -> None:
+        if step.by_hand is Progress.CHECKED:
+            step.by_hand = Progress.CHANGED
+
+    def update_may_begin(self, step: Step) -> bool:
+        """The loop is about to write to some other tensor. Return whether that must be held."""
+        return step.by_hand is Progress.CHANGED and self._check_by_hand(step, False)
+
+    def _check_by_hand(self, step: Step, outlives_error: bool) -> bool:
+        """The loop's update may be out of sight, so each backward pass is taken for the last."""
+        follows = step.by_hand is Progress.DROPPED and not step.cleared
+        try:
+            ending = Ending.UNDONE if follows else Ending.BACKWARD
+            outcome = self._end_by_hand(step, ending, goes_on=True)
+        except BaseException:
+            self._end(step, Ending.UNJUDGED, goes_on=outlives_error)
+            raise
+        if not outcome.premature:
+            step.by_hand = Progress.DROPPED if outcome.dropped else Progress.CHECKED
+            step.marks, step.cleared = [run.gradient_mark() for run in step.runs], False
+        return outcome.dropped
+
     def weights_are_written(self, step: Step) -> None:
         """By the loop's own code, which is about to run."""
-        if step.backwards and not any(run.counter.has_stepped for run in step.runs):
+        if step.by_hand is not None and not step.awaits_backward():
+            self.give_up(step)
+        elif (
+            step.by_hand is None
+            and step.backwards
+            and not any(run.counter.has_stepped for run in step.runs)
+        ):
             self._end_by_hand(step, Ending.BY_HAND, goes_on=False)
         else:
             step.weights_moved = True
@@ -314,7 +360,8 @@ class Machine(Generic[AnyStep]):
 
     def give_up(self, step: Step) -> None:
         """It will reach no update, so its gradients do no harm."""
-        self._end(step, Ending.GIVEN_UP)
+        is_judged = step.by_hand is not None and step.stage is Stage.BACKWARD and not step.suspects
+        self._end(step, Ending.UNJUDGED if is_judged else Ending.GIVEN_UP)
 
     def check_last(self, run: Run) -> None:
         self._read_calls(wait=True)

@@ -26,6 +26,7 @@ class Stage(enum.Enum):
 class Ending(enum.Enum):
     UPDATE = "an optimizer or an engine is about to apply the gradients"
     BACKWARD = "there is no optimizer, so the loop will apply the gradients by itself"
+    UNDONE = "likewise, but an earlier micro-batch has been dropped, and this one follows it"
     BY_HAND = "the loop is applying them now, which only an exception can stop"
     CALL = "a call without gradients has returned"
     GIVEN_UP = "no update will come"
@@ -33,6 +34,14 @@ class Ending(enum.Enum):
     UNJUDGED = "the call raised, nobody watches any more, or the update shares another's fate"
     UPDATED = "after the step: a look at what its update left"
     CLOSE = "after all steps: a last look at the state"
+
+
+class Progress(enum.Enum):
+    """Of a step with no optimizer, between a backward pass and the loop's own update."""
+
+    CHECKED = enum.auto()
+    CHANGED = enum.auto()  # the loop has written to the gradients since
+    DROPPED = enum.auto()
 
 
 class Suspect(NamedTuple):
@@ -119,6 +128,7 @@ class Step:
         self.evaluates = False  # with gradients on, for so long that a sweep should not go on
         self.updates = 0  # that it outlived
         self.reported = False  # and the run goes on regardless
+        self.by_hand: Progress | None = None
         self.holders = 1
 
     def numbers(self) -> dict[Run, int]:

@@ -136,19 +136,20 @@ class StepReading:
 
     def read(self, earlier: Sequence["StateReading"]) -> Outcome:
         try:
-            return self._judge(earlier)
+            return self._undo() if self.sealed.ending is Ending.UNDONE else self._judge(earlier)
         except BaseException as error:
             interrupted = not isinstance(error, Exception)
             if not (
                 self._holds_back() or (interrupted and any(w.intervenes() for w in self.steps))
             ):
                 raise
-            sealed, listener = self.sealed, next(iter(self.steps)).listener
-            verdict = Verdict(sealed.ending, self.steps, self._step, sealed.adapter, [], Ballot())
-            listener.give_up(verdict)
-            return Outcome(
-                list(self.steps), dropped=verdict.can_drop, error=_faults.unchecked(error)
-            )
+            return self._undo()._replace(error=_faults.unchecked(error))
+
+    def _undo(self) -> Outcome:
+        verdict = Verdict(self.sealed.ending, self.steps, self._step, None, [], Ballot())
+        for watch in list(self.steps)[:1]:
+            watch.listener.give_up(verdict)
+        return Outcome(list(self.steps), dropped=verdict.can_drop)
 
     def _judge(self, earlier: Sequence["StateReading"]) -> Outcome:
         sealed, team = self.sealed, self._team

@@ -101,6 +101,9 @@ def runnable(recipe):
         fixes["outside"] = True
     if not fixes.get("outside", recipe.outside):  # which sees no module but the watched ones
         fixes["loss_has_buffers"] = False
+    in_16_bits = recipe.autocast or recipe.optimizer == "master copies"
+    if recipe.checkpointing == "selective" and in_16_bits and {"lstm", "gru"} & {*recipe.layers}:
+        fixes["checkpointing"] = "non-reentrant"  # their cells write to what it has kept
     if recipe.optimizer == "lbfgs":  # it has one group only
         fixes["changes"] = tuple(change for change in recipe.changes if change != "new head")
     if recipe.optimizer == "master copies" and recipe.autocast:  # the model is in bfloat16
