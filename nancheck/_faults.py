@@ -56,7 +56,10 @@ def unchecked(cause: BaseException) -> BaseException:
 def contain(error: Exception, doing: str) -> None:
     """Call this from an `except` block around nancheck's own code, never around the user's."""
     if _STRICT or is_meant(error):
-        raise error
+        try:
+            raise error
+        finally:
+            del error  # or this frame and the error would keep each other, and the model, alive
     if (doing, type(error)) not in _reported:
         _reported.add((doing, type(error)))
         where = traceback.extract_tb(error.__traceback__)[-1]

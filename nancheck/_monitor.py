@@ -134,10 +134,10 @@ def _measure_unread_calls() -> None:
 
 
 def _let_go(reference: "weakref.ref[Watch]") -> None:
-    """A scan that is still on its device would keep a dropped model's weights there."""
+    """An open step, a scan on its device or a snapshot would keep a dropped model's memory."""
     if (watch := reference()) is not None:
         machine.close(watch)
-        watch.forget_modules()
+        watch.release()
 
 
 def close_without_raising(monitor: Monitor) -> None:

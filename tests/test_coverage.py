@@ -13,7 +13,7 @@ def the_one_gap(monitor):
     coverage = monitor.coverage()
     (gap,), (warning,) = coverage.gaps, monitor.warnings
     assert not coverage.protected
-    assert gap in warning
+    assert gap[-100:] in warning
     assert gap in str(coverage)
     return gap
 
@@ -106,7 +106,9 @@ def test_a_gradient_that_cannot_be_read_is_a_gap():
     class Sealed(torch.Tensor):
         @classmethod
         def __torch_dispatch__(cls, function, types, args=(), kwargs=None):
-            raise NotImplementedError
+            if function is not torch.ops.aten.detach.default:
+                raise NotImplementedError
+            return cls._make_wrapper_subclass(cls, (1,), device=args[0].device)
 
     class Idle(torch.optim.Optimizer):
         def step(self):

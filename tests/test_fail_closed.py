@@ -101,7 +101,7 @@ class Boxed(torch.Tensor):
 WRAPPERS = {
     "collective": AsyncCollectiveTensor,
     "two inside": lambda values: TwoTensor(torch.zeros_like(values), values),
-    "nested": lambda values: AsyncCollectiveTensor(AsyncCollectiveTensor(values)),
+    "nested": lambda values: TwoTensor(*[AsyncCollectiveTensor(values)] * 2),
     "opaque": Boxed,
 }
 
@@ -138,13 +138,13 @@ def test_a_scaler_with_its_own_scale_overflows_quietly_and_still_shows_a_bad_los
         def scale(self, loss):
             if self._scale is None:
                 self._lazy_init_scale_growth_tracker(loss.device)
-            return (loss * self._scale).half()
+            return loss.half() * self._scale.half()
 
-    model, scaler = Net(), Narrow(here(), 2.0**20)
+    model, scaler = Net(), Narrow(here(), 2.0**30)
     optimizer, monitor = sgd(model), watch(model, on_incident="skip")
     for _ in range(8):
         step(model, optimizer, scaler=scaler)
-    assert scaler.get_scale() < 2.0**20
+    assert scaler.get_scale() < 2.0**30
     assert not monitor.incidents
     step(lambda x: model(x) / 0, optimizer, scaler=scaler)
     assert [incident.step for incident in monitor.incidents] == [8]
@@ -243,7 +243,9 @@ def train_by_hand(update, bad, *, watched, micro_batches=1):
             with torch.no_grad():
                 for parameter in model.parameters():
                     update(parameter, momenta)
-    assert not watched or (len(monitor.incidents), monitor.warnings) == (1, [])
+    assert not watched or ([i.step for i in monitor.incidents], monitor.warnings) == ([2], [])
+    torch.ones(1)
+    assert torch._C._len_torch_function_stack() == (here() != "cpu")  # the default device's
     return fingerprint(model), [momentum.tolist() for momentum in momenta.values()]
 
 

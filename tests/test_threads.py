@@ -160,9 +160,9 @@ def test_a_model_may_be_watched_and_trained_while_another_steps():
             its_own.step()
             return other
 
-        return monitors, optimizer.step, train_another
+        return (model, monitors), optimizer.step, train_another
 
-    for monitors, _, _ in interleavings(scenario, within="_step/watch.py", patience=0.01):
+    for (_, monitors), _, _ in interleavings(scenario, within="_step/watch.py", patience=0.01):
         for monitor in monitors:
             monitor.close()
             assert monitor.incidents == []

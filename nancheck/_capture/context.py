@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+_MERSENNE_BYTES = 4 * 625
+
 
 @cache
 def _device_types() -> tuple[str, ...]:
@@ -75,6 +77,20 @@ class RandomState:
         self._python = random.getstate()
         self._numpy = (quick and _mersenne_bytes()) or np.random.get_state(legacy=False)
 
+    def share_with(self, earlier: "RandomState") -> int:
+        """Take its objects for the parts that are equal. Return the bytes of the others."""
+        size = _share(self._generators, earlier._generators)
+        size += _share(self._devices, earlier._devices)
+        if self._python == earlier._python:
+            self._python = earlier._python
+        else:
+            size += 40 * len(self._python[1])  # an int object, and the pointer to it
+        if isinstance(self._numpy, bytes) and self._numpy == earlier._numpy:
+            self._numpy = earlier._numpy
+        else:
+            size += _MERSENNE_BYTES
+        return size
+
     def as_data(self) -> dict[str, Any]:
         """Of numpy, only its default generator is kept."""
         words = np.frombuffer(self._numpy, np.uint32) if isinstance(self._numpy, bytes) else None
@@ -113,6 +129,16 @@ class RandomState:
             np.random.set_state(self._numpy)
 
 
+def _share(states: list[tuple[Any, Any]], earlier: list[tuple[Any, Any]]) -> int:
+    size = 0
+    for index, (owner, state) in enumerate(states):
+        if index < len(earlier) and torch.equal(state, earlier[index][1]):
+            states[index] = owner, earlier[index][1]
+        else:
+            size += state.nbytes
+    return size
+
+
 def _matched(current: list[tuple[Any, Any]], saved: list[Any]) -> list[tuple[Any, Any]]:
     pairs = zip(current, saved, strict=False)
     return [(owner, state.cpu()) for (owner, now), state in pairs if state.shape == now.shape]
@@ -123,4 +149,4 @@ def _mersenne_bytes() -> bytes | None:
     generator = np.random.get_bit_generator()  # type: ignore[attr-defined]
     if type(generator) is not np.random.MT19937:
         return None
-    return ctypes.string_at(generator.ctypes.state_address, 4 * 625)
+    return ctypes.string_at(generator.ctypes.state_address, _MERSENNE_BYTES)

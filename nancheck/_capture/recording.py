@@ -91,6 +91,10 @@ class Recording(Step):
     def is_full(self, share: float = 1.0) -> bool:
         return len(self.tape.entries) >= share * MAX_ENTRIES or super().is_full(share)
 
+    def size(self) -> int:
+        """In bytes, with the copies of buffers."""
+        return self.tape.bytes + sum(copy.nbytes for _, copy in self.buffers_before())
+
     def is_heavy(self) -> bool:
         return self.tape.bytes > self.tape.byte_limit / 2
 

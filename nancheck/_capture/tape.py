@@ -5,17 +5,21 @@ pass. Its arguments are kept with each tensor replaced by a Value that says wher
 """
 
 import enum
+import sys
 import weakref
 from collections.abc import Callable, Container, Hashable
+from functools import partial
+from operator import is_
 from typing import Any
 
-from torch import Generator, Tensor, cuda, nn
+import numpy as np
+from torch import Generator, Tensor, cuda, nn, strided
 from torch.autograd.function import BackwardCFunction
 
 from nancheck import _torch
 from nancheck._capture.context import Modes, RandomState
 from nancheck._capture.sites import Site
-from nancheck._capture.trees import Copier
+from nancheck._capture.trees import Borrowed, Copier, tensors_in
 from nancheck._ops.pieces import is_plain
 from nancheck._step.records import ModuleCall
 
@@ -24,6 +28,12 @@ from nancheck._step.records import ModuleCall
 _COPY_BYTES = 2**20
 # Of a KV cache only the counters are copied. A call writes the same entries again when repeated.
 OBJECT_COPY_BYTES = 256
+# Even the smallest limit leaves room for the random state and the attributes of a few calls.
+_MIN_STATE_BYTES = 2**20
+
+_NOTHING = Tensor()
+
+Attributes = dict[nn.Module, dict[str, Any] | bool]
 
 
 class Kind(enum.Enum):
@@ -86,6 +96,9 @@ class Given(Value):
 
 
 class Entry:
+    is_alone = False  # a call without gradients, outside any step: nothing will follow it
+    held: tuple[object, ...] = ()  # the arguments that are counted, but not copied
+
     def __init__(self, kind: Kind, function: Callable[..., Any], site: Site) -> None:
         self.kind, self.function, self.site = kind, function, site
         self.modes = Modes.current()
@@ -105,6 +118,8 @@ class Tape:
         self.has_gaps = False  # some tensor came from a module's inside, or from unseen code
         self._is_buffer = is_buffer
         self._values: dict[int, tuple[weakref.ref[Tensor], Value]] = {}
+        self._held: set[int] = set()  # the ids of all entries' `held`
+        self._last_two: tuple[Entry | None, Entry | None] = None, None  # with a random state
         self.uses_gradients = False
         # By the number of their autograd node, each with a test for that node.
         self.functions: dict[int, tuple[Entry, Callable[[Any], bool]]] = {}
@@ -130,6 +145,11 @@ class Tape:
             source = leaf if type(leaf) is nn.Parameter else self.value_of(leaf) or leaf
             self._values[id(gradient)] = weakref.ref(gradient), GradientOf(source)
 
+    def results_after_backward(self) -> list[Tensor]:
+        """Those that are still alive."""
+        named = ((tensor(), value.source) for tensor, value in self._values.values())
+        return [t for t, source in named if t is not None and source and source.after_backward]
+
     def forget(self, tensor: Tensor) -> None:
         self._values.pop(id(tensor), None)
 
@@ -149,7 +169,7 @@ class Tape:
                 entry.kind = Kind.CLIP
             return value
 
-        copier = Copier(Tensor, to_value)
+        copier = Copier(Tensor, to_value, admit=partial(self._admit, entry))
         entry.arguments = copier.copy(args), copier.copy(kwargs) if kwargs else {}
         if type(generator := kwargs.get("generator")) is Generator:
             entry.arguments[1]["generator"] = generator.clone_state()
@@ -157,6 +177,10 @@ class Tape:
     def append(self, entry: Entry) -> None:
         self.entries.append(entry)
         self.bytes += entry.bytes
+        if entry.held:
+            self._held.update(map(id, entry.held))
+        if entry.random is not None:
+            self._weigh(entry)
 
     def drop_before(self, first_kept: Entry) -> None:
         start = self.entries.index(first_kept)
@@ -165,6 +189,7 @@ class Tape:
             self.bytes -= entry.bytes
             _release(entry)
         del self.entries[:start]
+        self._held = {id(held) for entry in self.entries for held in entry.held}
         self.functions = {
             n: noted for n, noted in self.functions.items() if noted[0] not in dropped
         }
@@ -178,6 +203,7 @@ class Tape:
         for entry in self.entries:
             _release(entry)
         self.entries.clear()
+        self._held, self._last_two = set(), (None, None)
         self.functions.clear()
         self._values.clear()
 
@@ -190,21 +216,101 @@ class Tape:
             return True
         return _torch.node_number(node) >= self._first_node
 
+    def _has_room(self, entry: Entry, size: int, held: object = None) -> bool:
+        """If so, the entry takes it. What is `held`, not copied, counts once for all entries."""
+        if held is not None and id(held) in self._held:
+            return True
+        if self.bytes + entry.bytes + size > self.byte_limit:
+            self.over_limit = True
+            return False
+        entry.bytes += size
+        if held is not None:
+            entry.held += (held,)
+        return True
+
+    def _admit(self, entry: Entry, original: Any, copied: Any, size: int) -> Any:
+        is_array = isinstance(original, np.ndarray)
+        is_held = is_array and copied.base is not None
+        if self._has_room(entry, size, original if is_held else None):
+            return copied
+        return Borrowed(original, _missing(entry)) if is_held else _missing(entry)
+
+    def _weigh(self, entry: Entry) -> None:
+        """Count the state that the last call was noted with, now that another follows it.
+
+        Most steps have one call, and so never pay for this.
+        """
+        before, last = self._last_two
+        self._last_two = last, entry
+        if last is None or last.random is None or entry.random is None:
+            return
+        size = entry.random.share_with(last.random)
+        if isinstance(last, Call):
+            size += self._weigh_attributes(last, before)
+        if self.bytes + size <= max(self.byte_limit, _MIN_STATE_BYTES):
+            last.bytes += size
+            self.bytes += size
+            return
+        # Without its state it would compute something else, so a replay must stop at it.
+        self.over_limit, last.random = True, None
+        last.arguments = last.arguments[0], last.arguments[1] | {"": _missing(last)}
+        if isinstance(last, Call):
+            last.attributes = {}
+
+    def _weigh_attributes(self, call: "Call", before: Entry | None) -> int:
+        attributes, earlier = call.attributes, before.attributes if isinstance(before, Call) else {}
+        size = sys.getsizeof(attributes)
+        for module, saved in attributes.items():
+            if isinstance(saved, bool):
+                continue
+            if isinstance(same := earlier.get(module), dict) and _are_identical(saved, same):
+                call.share(module, same)
+                continue
+            size, now = size + sys.getsizeof(saved), vars(module)
+            for name in [name for name, value in saved.items() if value is not now.get(name)]:
+                size += self._weigh_replaced(saved, name, now.get(name))
+        return size
+
+    def _weigh_replaced(self, saved: dict[str, Any], name: str, now: Any) -> int:
+        """Only the tape still holds it. Its graph is of no use to a replay, and is let go."""
+        old, current = saved[name], set(map(id, tensors_in(now)))
+        gone = [t for t in tensors_in(old) if id(t) not in current and is_plain(t)]
+        if isinstance(old, Tensor) and old.grad_fn is not None:
+            saved[name] = old.detach()
+            if (value := self.value_of(old)) is not None:
+                self.name(saved[name], value)
+        return sys.getsizeof(old) + sum(tensor.untyped_storage().nbytes() for tensor in gone)
+
+    def _takes_as_it_is(self, entry: Entry, tensor: Tensor) -> bool:
+        """The short way for a KV cache, which has two tensors for each layer at each token."""
+        if type(tensor) is not Tensor or tensor.layout != strided or tensor.is_nested:
+            return False
+        if not OBJECT_COPY_BYTES < (size := tensor.nbytes) <= self.byte_limit - entry.bytes:
+            return False
+        entry.bytes += size
+        return True
+
     def _outside_value(self, entry: Entry, tensor: Tensor, in_object: bool) -> Value:
         if isinstance(tensor, nn.Parameter) or self._is_buffer(tensor):
             return State(tensor)
         computed = self._may_be_from_this_step(tensor)
         self.has_gaps |= computed
         value = Given(entry, tensor, computed)
-        plain = is_plain(tensor)
-        size = tensor.nbytes if plain else 0
-        if self.bytes + entry.bytes + size > self.byte_limit:
-            self.over_limit = True
+        if in_object and entry.is_alone and self._takes_as_it_is(entry, tensor):
+            value.tensor = tensor.detach()
             return value
-        entry.bytes += size
-        value.tensor = tensor.detach()
+        plain = is_plain(tensor)
+        size = tensor.nbytes if plain else _bytes_of_unusual(tensor)
+        whole = tensor.untyped_storage().nbytes() if plain else size
         limit = OBJECT_COPY_BYTES if in_object else size if entry.kind is Kind.CALL else _COPY_BYTES
-        if plain and size <= limit:
+        # A view holds its whole storage. But a cache's views must go on sharing theirs.
+        is_cache = in_object and not entry.modes.grad
+        copied = plain and (size <= limit or (whole > 2 * size and not is_cache))
+        held = None if copied or tensor.requires_grad else tensor
+        if not self._has_room(entry, size if copied or is_cache else whole, held):
+            return value
+        value.tensor = tensor.detach()
+        if copied:
             value.tensor = value.tensor.clone()
         elif not in_object:
             value.version = _torch.version(tensor)
@@ -213,23 +319,70 @@ class Tape:
         return value
 
 
+def _missing(entry: Entry) -> Given:
+    """For something other than a tensor that there was no room for."""
+    return Given(entry, _NOTHING, computed=False)
+
+
+def _are_identical(one: dict[str, Any], other: dict[str, Any]) -> bool:
+    return list(one) == list(other) and all(map(is_, one.values(), other.values()))
+
+
+def _bytes_of_unusual(tensor: Tensor) -> int:
+    """Of one that is not plain. An estimate, since a subclass may store anything."""
+    if _torch.is_dtensor(tensor):
+        tensor = _torch.local_shard(tensor)
+    if tensor.is_meta or nn.parameter.is_lazy(tensor):
+        return 0
+    if tensor.is_sparse:
+        values = _torch.stored_values(tensor)
+        return values.nbytes + 8 * tensor.sparse_dim() * len(values)
+    if str(tensor.layout).startswith("torch.sparse"):
+        values = tensor.detach().values()
+        return values.nbytes + 8 * values.numel()
+    return tensor.numel() * tensor.element_size()
+
+
 def _may_have_autograd_threads(tensor: Tensor) -> bool:
     return not tensor.is_cpu or cuda.is_initialized()
 
 
 def _release(entry: Entry) -> None:
     """Entries and values refer to each other; copies must not wait for the garbage collector."""
-    entry.arguments, entry.results, entry.random = ((), {}), {}, None
+    entry.arguments, entry.results, entry.random, entry.held = ((), {}), {}, None, ()
     if isinstance(entry, Call):
         entry.attributes, entry.output_values = {}, []
 
 
 class Call(Entry, ModuleCall):
+    function: Any
     borrows_weights = False  # torch.func.functional_call has replaced the module's own
 
     def __init__(self, module: nn.Module, site: Site, deep: bool, links: bool) -> None:
         Entry.__init__(self, Kind.CALL, module, site)
         ModuleCall.__init__(self, module, deep)
         self.links_inside = links  # what inner modules return or store counts as a result too
-        self.attributes: dict[nn.Module, dict[str, Any] | bool] = {}
+        self.attributes = {}
         self.output_values: list[Value | None] = []
+
+    @property
+    def attributes(self) -> Attributes:
+        """Each module's, as the call found them."""
+        if self._own is None:
+            return self._attributes
+        return {self.function: self._own} | self._attributes
+
+    @attributes.setter
+    def attributes(self, attributes: Attributes) -> None:
+        self._attributes = attributes
+        self._own: dict[str, Any] | bool | None = None
+
+    def share(self, module: nn.Module, equal: dict[str, Any]) -> None:
+        if module in self._attributes:
+            self._attributes[module] = equal
+        else:
+            self._own = equal
+
+    def let_go(self) -> None:
+        self._own = self._attributes.pop(self.function, None)
+        super().let_go()

@@ -7,9 +7,11 @@ import io
 import logging
 import random
 import types
+import weakref
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 from functools import lru_cache
+from operator import is_, itemgetter
 from typing import Any
 
 import numpy as np
@@ -20,6 +22,10 @@ from torch import Tensor
 _MAX_DEPTH = 8
 _MAX_OBJECTS = 1000
 _MAX_ARRAY_BYTES = 2**20
+_MIN_BULK = 16
+_ITEM_BYTES = 32  # a number's object, and the pointer to it
+_NUMBERS = (int, float, np.number, np.bool_)
+_VALUE = itemgetter(1)
 
 _SHARED = (
     torch.nn.Module,
@@ -120,6 +126,9 @@ def assemble(kind: type, items: list[Any], attributes: list[tuple[str, Any]]) ->
 
 
 def _set_attributes(target: Any, attributes: Iterable[tuple[str, Any]]) -> None:
+    if not _slots_of(type(target)) and _has_dict(target):
+        object.__getattribute__(target, "__dict__").update(attributes)
+        return
     slots = {slot.__name__: slot for slot in _slots_of(type(target))}
     for name, value in attributes:
         if name in slots:
@@ -162,15 +171,46 @@ def spell(path: tuple[Any, ...]) -> str:
 
 
 def tensors_in(tree: Any, *, objects: bool = False) -> list[Tensor]:
+    """In the order of `leaves`, which takes several times as long to make its paths."""
     if isinstance(tree, Tensor):
         return [tree]
-    found = []
-    for item in tree if type(tree) is tuple else (tree,):  # most are flat, and need no walk
-        if isinstance(item, Tensor):
-            found.append(item)
-        elif type(item) not in _PLAIN_ATOMS:
-            found += [leaf for _, leaf in leaves(item, objects=objects) if isinstance(leaf, Tensor)]
+    found: list[Tensor] = []
+    _gather(tree if type(tree) is tuple else (tree,), found, objects, set(), _MAX_DEPTH)
     return found
+
+
+def comes_first(tensors: list[Tensor], tree: Any) -> bool:
+    """Whether a walk that enters objects would begin with these."""
+    found = (leaf for _, leaf in leaves(tree, objects=True) if isinstance(leaf, Tensor))
+    return all(map(is_, tensors, found))
+
+
+def _gather(items: Any, found: list[Tensor], objects: bool, entered: set[int], room: int) -> None:
+    for item in items:
+        if (kind := type(item)) in _PLAIN_ATOMS:
+            continue
+        if kind is Tensor or isinstance(item, Tensor):
+            found.append(item)
+            continue
+        shape = _shape_of(kind)
+        if shape is _Shape.OBJECT and (not objects or len(entered) > _MAX_OBJECTS):
+            continue
+        if shape is _Shape.ATOM or shape is _Shape.ITERATOR or not room or id(item) in entered:
+            continue
+        entered.add(id(item))
+        if shape is _Shape.SEQUENCE:
+            children = () if _is_bulk(item) else item
+        else:
+            children = map(_VALUE, _items(item) if shape is _Shape.DICT else attributes_of(item))
+        _gather(children, found, objects, entered, room - 1)
+
+
+def _is_bulk(items: Any) -> bool:
+    """Whether it is a long run of numbers, such as an index, not to be walked in Python."""
+    if len(items) < _MIN_BULK:
+        return False
+    kinds = set(map(type, items))
+    return kinds <= _PLAIN_ATOMS or all(issubclass(kind, _NUMBERS) for kind in kinds)
 
 
 class _Untouchable(Iterator[Any]):
@@ -180,19 +220,44 @@ class _Untouchable(Iterator[Any]):
         raise RuntimeError("a replay must not advance an iterator")
 
 
+class Borrowed:
+    """Stands in for an array that there was no room to keep. Its owner may still have it."""
+
+    __slots__ = ("_array", "_otherwise")
+
+    def __init__(self, array: Any, otherwise: object) -> None:
+        self._array, self._otherwise = weakref.ref(array), otherwise
+
+    def get(self) -> Any:
+        return self._otherwise if (array := self._array()) is None else array
+
+
+def _copy_array(array: Any) -> tuple[Any, int]:
+    """With the bytes that it keeps alive. A large one is only made read-only."""
+    whole = array.base.nbytes if isinstance(array.base, np.ndarray) else array.nbytes
+    if array.nbytes <= _MAX_ARRAY_BYTES or whole > 2 * array.nbytes:
+        return array.copy(), array.nbytes
+    return np.broadcast_to(array, array.shape), whole
+
+
 class Copier:
     """Copies a tree's structure, and passes each leaf of one type through a function.
 
     The function also learns whether the leaf lies inside a plain object, such as a KV cache.
-    What is shared in the original is shared in the copy.
+    What is shared in the original is shared in the copy. `admit` gets each array and each long
+    list of numbers, with its copy and its bytes, and returns what is to be kept.
     """
 
-    __slots__ = ("_convert", "_done", "_leaf_type", "_objects_left")
+    __slots__ = ("_admit", "_convert", "_done", "_leaf_type", "_objects_left")
 
     def __init__(
-        self, leaf_type: type, convert: Callable[[Any, bool], Any], objects: int = _MAX_OBJECTS
+        self,
+        leaf_type: type,
+        convert: Callable[[Any, bool], Any],
+        objects: int = _MAX_OBJECTS,
+        admit: Callable[[Any, Any, int], Any] = lambda original, copied, size: copied,
     ) -> None:
-        self._leaf_type, self._convert = leaf_type, convert
+        self._leaf_type, self._convert, self._admit = leaf_type, convert, admit
         self._done: dict[int, Any] = {}
         self._objects_left = objects
 
@@ -204,8 +269,11 @@ class Copier:
         if isinstance(value, self._leaf_type):
             result = self._convert(value, in_object)
         elif type(value) is np.ndarray:
-            small = value.nbytes <= _MAX_ARRAY_BYTES
-            result = value.copy() if small else np.broadcast_to(value, value.shape)  # read-only
+            result = self._admit(value, *_copy_array(value))
+        elif type(value) is Borrowed:
+            result = self.copy(value.get(), depth, in_object)
+        elif type(value) in (list, tuple) and _is_bulk(value):
+            result = self._admit(value, value[:], _ITEM_BYTES * len(value))
         elif type(value) in _DUPLICATED:
             result = copy.copy(value) if isinstance(value, deque | set) else copy.deepcopy(value)
         else:
@@ -245,6 +313,9 @@ class Copier:
 
     def _fill(self, result: Any, value: Any, depth: int, in_object: bool) -> Any:
         self._done[id(value)] = result
-        copies = ((name, self.copy(item, depth, in_object)) for name, item in attributes_of(value))
+        copies = [
+            (name, item if type(item) in _PLAIN_ATOMS else self.copy(item, depth, in_object))
+            for name, item in attributes_of(value)
+        ]
         _set_attributes(result, copies)
         return result

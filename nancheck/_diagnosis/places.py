@@ -36,6 +36,10 @@ class Places:
         self._entry, self._bottom = entry, bottom
         self.on_begin()
 
+    def end(self) -> None:
+        """The frame refers back to this, and to all its callers with the user's tensors."""
+        self._bottom = None
+
     def here(self, op: str | None) -> tuple[Place, Place | None]:
         """Return this operation's place and, in backward, that of its forward operation."""
         top = sys._getframe(1)

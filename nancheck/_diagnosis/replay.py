@@ -291,4 +291,6 @@ def replaying(recording: Recording, scale: float | None = None) -> Iterator[Repl
         for watch, model in models.items():
             if watch.whole is not None:
                 sandbox.unshard(model, watch.whole)
-        yield Replay(recording, sandbox, scale)
+        replay = Replay(recording, sandbox, scale)
+        sandbox.callback(replay.tracer.places.end)
+        yield replay

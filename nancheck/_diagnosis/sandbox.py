@@ -64,6 +64,7 @@ class Sandbox(ExitStack):
         self._stand_ins: dict[int, Tensor] = {}
         self._successors: dict[int, Tensor | None] = {}
         self._guarded: set[int] = set()
+        self.callback(delattr, self, "_copier")  # a cycle, which would keep the replay's tensors
 
     def isolate(
         self,

@@ -15,7 +15,7 @@ from nancheck._capture.tape import Call, Kind
 from nancheck._capture.trees import tensors_in
 from nancheck._faults import contained
 from nancheck._hooks.by_hand import Hold
-from nancheck._hooks.function_mode import ModeHidden, hold_writes, run_as_one_entry, show_mode
+from nancheck._hooks.function_mode import ModeHidden, ensure_mode, hold_writes, run_as_one_entry
 from nancheck._hooks.threads import machine, thread
 from nancheck._ops import handover
 from nancheck._step.state import Stage, Suspect
@@ -42,8 +42,8 @@ def run_backward(original: Callable[..., None], *args: Any, **kwargs: Any) -> No
             thread.busy = was_busy
         if begun is not None:
             _end(begun)
-    if begun is not None and not was_busy and thread.runner is None:
-        show_mode()  # the step may have come from another thread
+    if begun is not None and begun.recording.by_hand and thread.runner is None:
+        ensure_mode()  # the step may have come from another thread
 
 
 @contained("beginning a backward pass")

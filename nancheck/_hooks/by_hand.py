@@ -9,11 +9,13 @@ from collections.abc import Iterable
 from typing import Any
 
 from torch import Tensor, UntypedStorage
+from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
 from nancheck import _faults, _torch
 from nancheck._capture.trees import tensors_in
 from nancheck._gradients import gradients_of
+from nancheck._hooks.frames import follow_thread
 from nancheck._hooks.uses import Use, use_of
 from nancheck._ops.pieces import is_plain, local_part
 from nancheck._step.buffers import overwrite
@@ -30,28 +32,38 @@ def _memory_of(tensors: Iterable[Tensor]) -> set[Memory]:
 
 
 class Hold(TorchFunctionMode):
-    def __init__(self, watches: list[Watch]) -> None:
+    def __init__(self, watches: list[Watch], computed: Iterable[Tensor] = ()) -> None:
+        """`computed` may come from the gradients already."""
         parameters = [parameter for watch in watches for parameter in watch.parameters()]
         self._watch = weakref.ref(watches[0])
         self._round = watches[0].counter.rounds
         self._weights = _memory_of(parameters)
         self._gradients = _memory_of(gradients_of(parameters))
         # For what has been computed since the drop: the older memory that it came from.
-        self._sources: dict[Memory, set[Memory]] = {}
+        made = _memory_of(computed) - self._weights - self._gradients
+        self._sources = dict.fromkeys(made, self._gradients)
         self._earlier: dict[Memory, list[tuple[Tensor, Tensor]]] = {}  # values, before each write
         self._state: set[Memory] = set()  # what the update reads or keeps, beside the weights
         self._scalars: set[Memory] = set()
-        self.has_held = False
+        self.has_held = self.has_ended = False
 
-    @_torch.never_compiled
+    @_torch.compiled_through
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        use = use_of(func) if func.__hash__ is not None else Use.IGNORED
-        watch = self._watch()
-        if use in (Use.IGNORED, Use.GETS_GRADIENT) or watch is None or self._is_over(watch):
+        if is_dynamo_compiling():
             return func(*args, **kwargs)
+        return self._run(func, args, kwargs)
+
+    @_torch.never_compiled
+    def _run(self, func: Any, args: Any, kwargs: Any) -> Any:
+        use = use_of(func) if func.__hash__ is not None else Use.IGNORED
+        if use in (Use.IGNORED, Use.GETS_GRADIENT) or self._is_over():
+            result = func(*args, **kwargs)
+            if self._is_over():
+                follow_thread(lambda *_: _torch.switch_mode(self, False))
+            return result
         target = kwargs.get("out", args[0] if use is Use.WRITES and args else None)
         with _torch.without_torch_function():
             inputs = tensors_in((args, kwargs))
@@ -66,8 +78,10 @@ class Hold(TorchFunctionMode):
                 self._sources[memory] = sources
         return result
 
-    def _is_over(self, watch: Watch) -> bool:
+    def _is_over(self) -> bool:
         """The next step may have begun on another thread."""
+        if self.has_ended or (watch := self._watch()) is None:
+            return True
         return watch.closed or watch.counter.rounds != self._round
 
     def comes_from_gradients(self, tensors: list[Tensor]) -> bool:

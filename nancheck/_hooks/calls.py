@@ -161,6 +161,7 @@ def _begin(
         return None
     call.after_backward, call.random = recording.stage is Stage.BACKWARD, recording.random_state()
     call.borrows_weights = _in_functional_call()
+    call.is_alone = not training and recording is not machine.open_step()
     recording.tape.freeze(call, args, kwargs)
     recording.tape.append(call)
     traffic.calls[threading.get_ident()] = call
@@ -183,6 +184,9 @@ def _end(begun: _Begun, output: Any) -> None:
     call, outputs, value_of = runner.call, runner.end(visit, output), recording.tape.value_of
     if call.modes.grad:
         _note_lead_in(recording, call)
+    # A teacher that only gave a target stays, since another model's replay needs it.
+    if any(w.model is call.function and (call.hooks or w.step) for w in recording.snapshots):
+        call.let_go()
     if not (call.hooks or call.got_gradient):
         machine.call_returns(recording, [Suspect(False, s, value_of(t)) for t, s in outputs])
         return

@@ -65,7 +65,7 @@ def _record_forward(
     visits = log.graph_visits.setdefault(module, [])
     if event in _BEGINNINGS:
         number = visits[-1].number + 1 if visits and visits[-1].call is call else 1
-        visits.append(Visit(call, module, number))
+        visits.append(Visit.of(call, module, number))
     elif event != graphs.END and visits:
         slot = log.add(Role.INPUT if event == graphs.INPUT else Role.OUTPUT, visits[-1], tensor)
         if event == graphs.OUTPUT and module is call.function and slot is not None:

@@ -1,7 +1,9 @@
 """Notes the torch code that runs between a model and its update. It reads no values."""
 
 import sys
-from collections.abc import Callable
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from types import FrameType
 from typing import Any
@@ -19,11 +21,12 @@ from nancheck._capture.trees import tensors_in
 from nancheck._faults import contained
 from nancheck._hooks.by_hand import Hold
 from nancheck._hooks.frames import caller, follow_thread
+from nancheck._hooks.indexing import note_if_slow, slow_instructions, step_around
 from nancheck._hooks.threads import machine, thread
 from nancheck._hooks.uses import Use, use_of
 from nancheck._ops import handover
 from nancheck._ops.pieces import is_plain
-from nancheck._step.state import Stage
+from nancheck._step.state import Progress, Stage
 from nancheck._step.watch import active_watches
 
 # These leave their fused path under any function mode, which changes results.
@@ -70,6 +73,8 @@ _mode = _NotingMode()
 @_torch.never_compiled
 def hide_mode() -> bool:
     """Return whether the mode was on. It never is while one of its own calls is running."""
+    if slow_instructions:
+        step_around(None)
     return _torch.switch_mode(_mode, False)
 
 
@@ -79,6 +84,38 @@ def show_mode() -> None:
     recording = machine.open_step()
     if recording is not None and recording.outside and recording.calls and not recording.in_graph:
         _torch.switch_mode(_mode, True)
+        if slow_instructions:
+            step_around(_noting_operators)
+
+
+@_torch.never_compiled
+def ensure_mode() -> None:
+    """`show_mode`, unless one of its own calls is running, after which torch puts it back."""
+    own = _NotingMode.__torch_function__.__code__
+    if not any(frame.f_code is own for frame, _ in traceback.walk_stack(sys._getframe())):
+        show_mode()
+
+
+class _OperatorMode(_torch.DispatchMode):
+    @_torch.never_compiled
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        noted = _before_whole(Kind.OP, func, args, kwargs or {})
+        result = func(*args, **(kwargs or {}))
+        if noted is not None:
+            _after(*noted, (), result, True)
+        return result
+
+
+@contextmanager
+def _noting_operators() -> Iterator[None]:
+    was_on = _torch.switch_mode(_mode, False)
+    try:
+        with _OperatorMode() if was_on else nullcontext():  # type: ignore[no-untyped-call]
+            yield
+    finally:
+        _torch.switch_mode(_mode, was_on)
 
 
 def _retire(*event: object) -> bool:
@@ -116,6 +153,7 @@ def hold_writes(hold: Hold | None) -> None:
     for mode in filter(None, (ended, hold)):
         _torch.switch_mode(mode, mode is hold)
     if ended is not None:
+        ended.has_ended = True
         if ended.has_held and (step := machine.open_step()) is not None and step.by_hand:
             machine.give_up(step)
         ended.require_whole_state()
@@ -179,14 +217,13 @@ def _follow_update_by_hand(step: Recording, use: Use, args: Any, kwargs: Any) ->
     written = kwargs.get("out", args[:1] if use is Use.WRITES else None)
     if _noting_recording() is not step:
         return
+    is_changed = step.by_hand is Progress.CHANGED
     if use in (Use.SETS_GRADIENT, Use.EXPOSES) or (
         written is not None and _is_a_gradient(step, written)
     ):
         machine.gradients_are_written(step)
-    elif written is not None:
-        watches = list(step.snapshots)
-        if machine.update_may_begin(step):
-            hold_writes(Hold(watches))
+    elif written is not None and is_changed and machine.update_may_begin(step):
+        hold_writes(Hold(list(step.snapshots), step.tape.results_after_backward()))
 
 
 def note_function(recording: Recording, running: FunctionCall) -> bool:
@@ -221,6 +258,8 @@ def _before(function: Any, use: Use, args: Any, kwargs: Any) -> tuple[Recording,
     recording = None if use is Use.EXPOSES else _noting_recording()
     if recording is None:
         return None
+    if use in (Use.LOADS, Use.WRITES) and len(args) > 1:
+        note_if_slow(function, args[1])
     if use is Use.SETS_GRADIENT and args[1] is None and not recording.log.gradients_seen:
         return None  # a replay begins with no gradients anyway
     running = running_function(sys._getframe())

@@ -54,8 +54,10 @@ class Probe:
         runner = thread.runner
         if runner is None:
             return self._outermost(self, module, run, args, kwargs)
-        if self._is_stock and runner.passes_by and not self.is_block:
-            runner.attributes.setdefault(module, module.training)  # `enter`, without its calls
+        if runner.passes_by and not self.is_block:
+            if module not in runner.attributes:  # `enter`, without its calls
+                stock = self._is_stock
+                runner.attributes[module] = module.training if stock else self.attributes_of(module)
             return run(*args, **kwargs)
         visit = runner.enter(self, module, args, kwargs)
         if visit is None:

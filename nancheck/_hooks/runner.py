@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from nancheck import _torch
 from nancheck._capture.tape import Call
-from nancheck._capture.trees import tensors_in
+from nancheck._capture.trees import comes_first, tensors_in
 from nancheck._faults import contained
 from nancheck._step.records import MAX_LABELS, RecordLog, Visit
 
@@ -46,18 +46,18 @@ class Runner:
     ) -> Visit | None:
         if len(self.log.labels) >= MAX_LABELS or _torch.in_backward():
             return None
-        if module is self.call.function and self._wrapped:
+        if self._wrapped and module is self.call.function:
             self._wrapped = False
             return None
         number = self.visits[module] = self.visits.get(module, 0) + 1
-        visit = Visit(self.call, module, number)
+        visit = Visit.of(self.call, module, number)
         if record:
             self.log.add_inputs(visit, tensors_in((*args, *kwargs.values())))
         return visit
 
     @contained("recording a module's outputs")
     def leave(self, probe: Probed, visit: Visit, output: Any) -> None:
-        tensors = tensors_in(output)
+        tensors = [output] if type(output) is Tensor else tensors_in(output)
         if probe.is_block or self._deep:
             for tensor in tensors:
                 self.log.add_output(visit, tensor)
@@ -70,7 +70,7 @@ class Runner:
         """`enter`, for the outermost module, which is always recorded."""
         self.attributes[module] = probe.attributes_of(module)
         self.visits[module] = 1
-        visit = Visit(self.call, module, 1)
+        visit = Visit(self.call, None, 1)
         self.log.add_inputs(visit, tensors_in((*args, *kwargs.values())))
         return visit
 
@@ -78,11 +78,13 @@ class Runner:
         """`leave`, for the outermost module. Returns the recorded outputs and their slots."""
         if self.call.links_inside:
             self._bind_attributes(visit)
-        everything = tensors_in(output, objects=True)
+        # An object beside the outputs is usually a KV cache, too large to read at every token.
+        tensors = tensors_in(output)
+        suffice = self.call.is_alone and tensors and comes_first(tensors, output)
+        everything = tensors if suffice else tensors_in(output, objects=True)
         for index, tensor in enumerate(everything):
             self._bind(index, tensor)
-        # An object beside the outputs is usually a KV cache, too large to read at every token.
-        tensors = tensors_in(output) or everything
+        tensors = tensors or everything
         slots = [self.log.add_output(visit, tensor, outermost=True) for tensor in tensors]
         return [(t, slot) for t, slot in zip(tensors, slots, strict=True) if slot is not None]
 

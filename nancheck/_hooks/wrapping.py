@@ -44,8 +44,8 @@ def undo_for(owner: object) -> ExitStack:
 
 
 def undo_all_met() -> None:
-    while _met:
-        _met.popitem()[1].close()
+    for owner in list(_met):  # not popitem, which fails if the collector is taking the last
+        _met.pop(owner).close()
 
 
 @_torch.compiled_through

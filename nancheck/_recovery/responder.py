@@ -107,7 +107,8 @@ class Responder(Guard):
         machine.hold(recording)
         self._skips.append((step, recording))
         self._forget_skips(keep=_MAX_SKIPS_KEPT)
-        while sum(kept.tape.bytes for _, kept in self._skips[:-1]) > recording.tape.byte_limit:
+        limit = recording.tape.byte_limit
+        while len(self._skips) > 1 and sum(kept.size() for _, kept in self._skips) > limit:
             self._forget_skips(keep=len(self._skips) - 1)
 
     def _forget_skips(self, *, keep: int) -> None:

@@ -118,7 +118,7 @@ class Decoder:
         if isinstance(key, int):
             return key
         name, number, which = key
-        return Visit(self._entry, self._modules.get(name), number), which  # type: ignore[arg-type]
+        return Visit.of(self._entry, self._modules.get(name), number), which  # type: ignore[arg-type]
 
     def _place(self, device_type: str) -> torch.device:
         """What was on an accelerator goes wherever the model is."""

@@ -191,5 +191,5 @@ def _any_lazy(tensors: Iterable[Tensor | None]) -> bool:
 
 
 def _is_lazy_norm(module: nn.Module) -> bool:
-    lazy = _any_lazy(_torch.buffers_of(module).values())
+    lazy = _any_lazy(list(_torch.buffers_of(module).values()))
     return lazy and hasattr(module, "reset_running_stats")

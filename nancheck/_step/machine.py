@@ -214,7 +214,7 @@ class Machine(Generic[AnyStep]):
 
     def update_may_begin(self, step: Step) -> bool:
         """The loop is about to write to some other tensor. Return whether that must be held."""
-        return step.by_hand is Progress.CHANGED and self._check_by_hand(step, False)
+        return self._check_by_hand(step, False)
 
     def _check_by_hand(self, step: Step, outlives_error: bool) -> bool:
         """The loop's update may be out of sight, so each backward pass is taken for the last."""

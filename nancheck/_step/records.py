@@ -28,6 +28,9 @@ class Role(enum.Enum):
     CHECK = "check"
 
 
+_GONE = nn.Module()
+
+
 class ModuleCall:
     """An outermost call of a watched module."""
 
@@ -41,6 +44,20 @@ class ModuleCall:
         self.hooks: list[weakref.ref[Any]] = []  # the autograd graph keeps these alive
         self.output_slots: list[int] = []
 
+    @property
+    def function(self) -> Any:
+        if type(self._module) is not weakref.ref:
+            return self._module
+        return _GONE if (module := self._module()) is None else module
+
+    @function.setter
+    def function(self, module: Any) -> None:
+        self._module = module
+
+    def let_go(self) -> None:
+        """For a whole model. A step that is open or kept must not keep it from being freed."""
+        self._module = weakref.ref(self.function)
+
     def awaits_backward(self) -> bool:
         return not self.got_gradient and any(hook() is not None for hook in self.hooks)
 
@@ -52,8 +69,16 @@ class Visit(NamedTuple):
     """One call of one module."""
 
     call: ModuleCall
-    module: nn.Module
+    inner: nn.Module | None  # None for the call itself, which may let go of its module
     number: int  # among the recorded visits of this module in `call`, from 1
+
+    @classmethod
+    def of(cls, call: ModuleCall, module: nn.Module, number: int) -> "Visit":
+        return cls(call, None if module is call.function else module, number)
+
+    @property
+    def module(self) -> nn.Module:
+        return self.call.function if self.inner is None else self.inner
 
 
 Label = tuple[Role, Visit | str, int]  # the last is the slot
@@ -115,13 +140,12 @@ class RecordLog:
         dtype = tensor.dtype
         if not (dtype.is_floating_point or dtype.is_complex):
             return None
-        version = _torch.version(tensor)
         known = self._scanned.get(id(tensor))
-        if known is not None and known[0]() is tensor and known[1] == version:
+        if known is not None and known[0]() is tensor and known[1] == _torch.version(tensor):
             slot = known[2]
         else:
             slot = self.table.write(tensor)
-            if version is not None and tensor.grad_fn is not None:
+            if tensor.grad_fn is not None and (version := _torch.version(tensor)) is not None:
                 self._scanned[id(tensor)] = weakref.ref(tensor), version, slot
         self.labels.append((role, visit, slot))
         if role is Role.OUTPUT:
@@ -166,7 +190,7 @@ class RecordLog:
             call = visit.call
             call.got_gradient = True
             self.gradients_seen += 1
-            if visit.module is call.function and output_slot in self.unused_outputs:
+            if visit.inner is None and output_slot in self.unused_outputs:
                 call.has_unread_gradient = True
                 continue
             if len(self.labels) >= MAX_LABELS:

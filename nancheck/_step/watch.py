@@ -189,11 +189,8 @@ class Watch(Run):
         self._place_probes(self, [])
         self.coverage.release()
         self.undo.close()
-        self.forget_modules()
-
-    def forget_modules(self) -> None:
-        """They hold the watch, and would otherwise wait for the garbage collector."""
-        self.buffers, self._parts, self.uncalled, self.lead_in = BufferSet(), {}, None, None
+        self.buffers, self.clips, self._parts = BufferSet(), Clips(), {}
+        self.uncalled = self.lead_in = None
 
     def buffers_in(self, module: nn.Module) -> BufferSet:
         """A loop may call each layer by itself, and must not pay for the whole model each time."""
