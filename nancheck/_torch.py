@@ -574,6 +574,12 @@ def overflow_flags(scaler: torch.amp.GradScaler, optimizer: object) -> list[Tens
     return list(state["found_inf_per_device"].values())
 
 
+def overflow_flags_of_others(scaler: torch.amp.GradScaler, optimizer: object) -> list[Tensor]:
+    states = (state for key, state in scaler._per_optimizer_states.items() if key != id(optimizer))
+    waiting = (state for state in states if state["stage"].name == "UNSCALED")
+    return [flag for state in waiting for flag in state["found_inf_per_device"].values()]
+
+
 def set_overflow_flags(
     scaler: torch.amp.GradScaler, optimizer: object, flags: dict[torch.device, Tensor]
 ) -> None:

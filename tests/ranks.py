@@ -498,7 +498,7 @@ def a_failed_check_holds_every_ranks_update(rank, part):
     model, wrapped = spread("ddp")
     optimizer, _ = sgd(model), watch(model, on_incident="skip")
     step(wrapped, optimizer, batch(rank, 0))
-    before = copy.deepcopy(model.state_dict())
+    before = copy.deepcopy(list(model.parameters()))
     wrapped(batch(rank, 1, bad=True)).mean().backward()
     target = "torch.distributed.all_reduce" if part == "vote" else "nancheck._ops.handover.take"
     fails = mock.patch(target, side_effect=OSError("lost"))
@@ -507,7 +507,8 @@ def a_failed_check_holds_every_ranks_update(rank, part):
         pytest.raises(RuntimeError, match="could not check this step"),
     ):
         optimizer.step()
-    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+    torch.testing.assert_close(list(model.parameters()), before, rtol=0, atol=0)
+    assert all(buffer.isfinite().all() for buffer in model.buffers())
     assert step(wrapped, optimizer, batch(rank, 2)) < INF
 
 

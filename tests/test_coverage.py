@@ -78,7 +78,7 @@ def test_an_engine_that_updates_out_of_sight_is_a_gap(engine_has):
     assert ("`blocks." in the_one_gap(monitor)) == (engine_has != "the head")
 
 
-def test_training_without_gradients_is_a_gap():
+def test_weights_that_change_with_no_backward_pass_are_a_gap_but_no_warning():
     model = Net()
     monitor = watch(model)
     with torch.no_grad():
@@ -86,7 +86,7 @@ def test_training_without_gradients_is_a_gap():
             model(torch.randn(8, 4))
             for parameter in model.parameters():
                 parameter.data.add_(torch.randn_like(parameter), alpha=1e-3)
-    assert "change" in the_one_gap(monitor)
+    assert (len(monitor.coverage().gaps), monitor.warnings) == (1, [])
 
 
 def test_an_average_a_load_and_an_unused_layer_are_no_gap():

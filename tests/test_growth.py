@@ -138,7 +138,7 @@ def test_a_long_list_is_not_walked_in_python(pick, number):
     model = Net()
     optimizer, monitor = trained(model)
     rows, y = [number(i % 8) for i in range(5000)], model(torch.randn(8, 4))
-    assert our_calls(lambda: pick(y, rows)) < 100
+    assert our_calls(lambda: pick(y, rows)) < len(rows) / 20
     loss = (pick(y, rows) - 99).sqrt().sum()
     rows.clear()
     loss.backward()

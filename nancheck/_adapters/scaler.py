@@ -27,7 +27,8 @@ class ScaledOptimizer(TorchOptimizer):
         super().__init__(optimizer)
         self._scaler, floor = scaler, getattr(scaler, "min_scale", 0.0)
         flags = _torch.overflow_flags(scaler, optimizer)
-        self._scale = LossScale(scale, flags, floor, type(scaler).__name__)
+        others = _torch.overflow_flags_of_others(scaler, optimizer)
+        self._scale = LossScale(scale, flags, floor, others, type(scaler).__name__)
 
     def loss_scale(self) -> LossScale:
         return self._scale

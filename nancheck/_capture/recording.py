@@ -85,7 +85,6 @@ class Recording(Step):
     def buffers_before(self, watch: Watch | None = None) -> list[tuple[Tensor, Tensor]]:
         """Each buffer that was copied, of one model or all, with its values before the step."""
         snapshots = [s for w, s in self.snapshots.items() if s and watch in (None, w)]
-        snapshots += [self.outsiders[other] for other in self.outsiders_in_step if watch is None]
         return [(b.tensor, c) for s in snapshots for b, c in zip(s.buffers, s.copies, strict=True)]
 
     def is_full(self, share: float = 1.0) -> bool:

@@ -13,6 +13,7 @@ from nancheck._recovery.claims import Claim, cause_of, claim_of, note_on_other_r
 from nancheck._recovery.guard import Guard, is_damaged, restore_buffers, what_is_left
 from nancheck._recovery.policy import CANNOT_UNDO, Action, Plan, Stand, choose, make_plan
 from nancheck._report import output
+from nancheck._report.folders import EncodedStep
 from nancheck._report.text import Restored, bare_incident, build_incident
 from nancheck._step.damage import find_damage
 from nancheck._step.harm import Harm, Verdict
@@ -38,6 +39,7 @@ class Case:
         self._rank = own_rank() or 0
         self._best: Claim
         self._users_error: BaseException | None = None
+        self._encoded: EncodedStep | None = None
         self._is_undone = False  # on this rank, as a scan has shown
 
     def _gather(self, item: Any) -> list[Any]:
@@ -104,8 +106,9 @@ class Case:
         if plan.action is Action.WARN:
             return plan
         archive = self._watches[0].listener.archive if self._best.rank == self._rank else None
-        if plan.restores_snapshot and self._found is not None and archive is not None:
-            archive.keep_step(self._found[0], self._watches[0])
+        moves_weights = plan.restores_snapshot or self._verdict.can_drop
+        if moves_weights and self._found is not None and archive is not None:
+            self._encoded = archive.encode(self._found[0], self._watches[0])
         try:
             left = self._recover(self._steps(), plan)
         except Exception as error:
@@ -173,7 +176,9 @@ class Case:
         if plan.action is not Action.RAISE:
             output.log(incident, briefly=plan.note if again else None)
         if guard.archive is not None and self._found is not None:
-            guard.archive.save(incident, self._found[0], watch, guard.measures.history)
+            kept = self._encoded if watch is self._watches[0] else None
+            encoded = kept or guard.archive.encode(self._found[0], watch)
+            guard.archive.save(incident, encoded, watch, guard.measures.history)
 
     def _is_news(self, watch: Watch, incident: Incident, plan: Plan) -> bool:
         """What raises or changes the run always is. Otherwise each cause is reported once."""

@@ -37,7 +37,7 @@ class Guard:
     warnings: list[str]
     causes: set[Hashable] = field(default_factory=set)
     unshared: set[Hashable] = field(default_factory=set)  # causes that other ranks do not know
-    savepoint: tuple[int, Savepoint] | None = None  # undoes the updates of that round
+    savepoint: tuple[int, list[Savepoint | Snapshot]] | None = None  # undoes that round's updates
     # An exception jumps over a `zero_grad` that follows the step. With each one's version.
     stale: list[tuple[Tensor, "weakref.ref[Tensor]", int | None]] = field(default_factory=list)
 
@@ -57,9 +57,11 @@ class Guard:
     def keep_undoable(self, watch: Watch, step: Step | None) -> None:
         """Copy the state as it was before this step, in case a later part of the step does harm."""
         if self.intervenes:
-            optimizers, pairs = watch.known_optimizers(), notes_of(step).buffers_before()
-            pairs += [(p, p) for optimizer in optimizers for p in parameters_of(optimizer)]
-            self.savepoint = watch.counter.rounds, Savepoint(pairs, optimizers)
+            optimizers, recording = watch.known_optimizers(), notes_of(step)
+            weights = [(p, p) for optimizer in optimizers for p in parameters_of(optimizer)]
+            buffers = [*filter(None, recording.snapshots.values())]
+            buffers += [recording.outsiders[other] for other in recording.outsiders_in_step]
+            self.savepoint = watch.counter.rounds, [Savepoint(weights, optimizers), *buffers]
 
     def undo(self, watch: Watch, step: int, verdict: Verdict, *, damage_stays: bool) -> None:
         """Unless `damage_stays`, damage that this does not undo is found again at the next step."""
@@ -69,7 +71,8 @@ class Guard:
             watch.ledger.forget(damage for harm in verdict.harms for damage in harm.damage)
         if verdict.can_drop:
             if self.can_undo(watch) and self.savepoint is not None:
-                self.savepoint[1].restore()
+                for part in self.savepoint[1]:
+                    part.restore()
                 self.savepoint = None
             self.measures.note_skip(step)
         if verdict.can_drop or verdict.recording is None:

@@ -38,30 +38,30 @@ _SCRATCH = ".nancheck-writing-"
 _ABANDONED_SECONDS = 3600
 
 
+EncodedStep = tuple[Callable[[Path], None] | None, str | None]  # its writer, or why there is none
+
+
 class Archive:
     """Writes one monitor's incidents. Failing to must never hide them."""
 
     def __init__(self, directory: Path, saver: StepSaver | None) -> None:
         self._directory, self._saver = directory, saver
         self._first: Path | None = None
-        self._kept: tuple[Harm, tuple[Callable[[Path], None] | None, str | None]] | None = None
 
-    def keep_step(self, harm: Harm, watch: Watch) -> None:
-        """For the next `save`. A rollback is about to replace the state that caused the harm."""
-        if self._saver is not None:
-            self._kept = harm, _encoded(self._saver, harm, watch) or (None, "nancheck failed at it")
+    def encode(self, harm: Harm, watch: Watch) -> EncodedStep:
+        """It copies the state, which a recovery may be about to replace."""
+        if self._saver is None:
+            return None, "`save_tensors=True` was not given"
+        return _encoded(self._saver, harm, watch) or (None, "nancheck failed at it")
 
     def save(
-        self, incident: Incident, harm: Harm, watch: Watch, history: Callable[[], Any]
+        self, incident: Incident, encoded: EncodedStep, watch: Watch, history: Callable[[], Any]
     ) -> None:
         now = datetime.now(timezone.utc)
         where = f"step{incident.step}-rank{'X' if incident.rank is None else incident.rank}"
         name = f"{now:%Y%m%d-%H%M%S-%f}-{where}-{uuid.uuid4().hex[:6]}"
         folder = self._directory / name
-        if self._kept is None or self._kept[0] is not harm:
-            self.keep_step(harm, watch)
-        kept, self._kept = self._kept, None
-        step, absence = (None, "`save_tensors=True` was not given") if kept is None else kept[1]
+        step, absence = encoded
         document = {
             "time": now.isoformat(timespec="seconds"),
             "torch": torch.__version__,
@@ -120,9 +120,7 @@ class Archive:
 
 
 @_faults.contained("saving a step")
-def _encoded(
-    saver: StepSaver, harm: Harm, watch: Watch
-) -> tuple[Callable[[Path], None] | None, str | None]:
+def _encoded(saver: StepSaver, harm: Harm, watch: Watch) -> EncodedStep:
     try:
         return saver.encode(harm, watch), None
     except NotSaved as reason:

@@ -12,6 +12,7 @@ class LossScale(NamedTuple):
     value: Tensor
     overflow: list[Tensor] | None  # what unscaling found; None while the gradients are scaled
     floor: float = 0.0
+    overflow_of_others: Sequence[Tensor] = ()  # of the other optimizers that have been unscaled
     owner: str = "the engine's own"
 
 

@@ -47,8 +47,8 @@ class Evidence:
     def add_gap(self, kind: str, sentence: str, *, warns: bool = True) -> None:
         self.gaps[kind] = sentence
         if warns and kind not in self._told:
+            self._told.add(kind)
             _faults.warn(f"nancheck does not guard all of this run. {sentence}", to=self._listener)
-        self._told.add(kind)
 
     def is_new(self, adapter: Adapter, with_gradients: list[Tensor]) -> bool:
         """Whether this update could teach `note_update` anything."""
@@ -118,7 +118,8 @@ class Evidence:
             )
         if unguarded:
             self._hooks.close()
-            self.add_gap(_UNCHECKED, _unchecked_sentence(unguarded))
+            # With no backward pass, it is more likely a served model that gets new weights.
+            self.add_gap(_UNCHECKED, _unchecked_sentence(unguarded), warns=bool(self._trained))
         else:
             self.gaps.pop(_UNCHECKED, None)
 

@@ -113,6 +113,7 @@ class StepReading:
             if (scale := adapter.loss_scale()) is not None:
                 self._scale = scale
                 self._scale_slots = table.write_many([scale.value, *(scale.overflow or ())])
+                self._other_flags = table.write_many(scale.overflow_of_others)
         for watch in () if sealed.ending is Ending.PART else cast("list[Watch]", step.runs):
             # Only a call in training mode is expected to change buffers, and has copied them.
             before = step.snapshot_of(watch)
@@ -220,7 +221,7 @@ class StepReading:
             first = self.sealed.ending is Ending.UPDATE and not self.sealed.repeated
             if first and largest > 255 and largest > _square_limit(seen.parameters):
                 self.scans.update({w: w.scan() for w in steps if w not in self.scans})
-        if self._others is not None and self._is_worth_a_look():
+        if self._others is not None and (self._is_worth_a_look() or self._others_go_ahead(records)):
             self._bad_of_others = self._others.nonfinite(records)
 
         older: list[Tensor] = []
@@ -283,10 +284,16 @@ class StepReading:
         """At a high loss scale, non-finite gradients are the scaler's ordinary probing."""
         return self._scale is None or (self._step.log.scale or 0.0) <= max(1.0, self._scale.floor)
 
+    def _others_go_ahead(self, records: Records) -> bool:
+        """Their scaler has looked already, and so will not skip what has been spoiled since."""
+        flags = records[self._other_flags, MAX]
+        return bool(len(flags)) and not flags.any()
+
     def _later(self) -> Harm | None:
         if self._others is None or not self._bad_of_others:
             return None
-        harm = Harm(Sign.GRADIENT if self._scale is None else Sign.SKIP, self.steps, self._step)
+        skips = self._scale is not None and not self._others_go_ahead(self._step.log.table.read())
+        harm = Harm(Sign.SKIP if skips else Sign.GRADIENT, self.steps, self._step)
         return replace(harm, parameters=self._bad_of_others, checked=self._others.parameters)
 
     def _is_sharded(self) -> bool:
