@@ -67,7 +67,7 @@ def install(
         start_step: The number of the first step, for a resumed run.
         include: Patterns, such as "decoder.*", for the modules to measure, with all inside them.
         exclude: Patterns for modules not to measure. Neither changes what counts as an incident.
-        outside: False changes nothing process-wide. It needs `optimizer`, and sees code outside
+        outside: False changes nothing in torch. It needs `optimizer`, and sees code outside
             the model only through the gradients that come back.
         replay_bytes: How much of a step's inputs to keep. A step with more is not replayed.
         max_skips: How many steps in a row may be skipped or rolled back before it raises.

@@ -169,14 +169,16 @@ class Team:
             store.compare_set(key, "", "all")
         if self._device.type != "cpu":  # only then has every rank come as far as backward
             torch.accelerator.synchronize(self._device)
-        start = time.monotonic()
+        start, patience = time.monotonic(), HANDSHAKE_SECONDS
         while not store.check([key]):
             waited = time.monotonic() - start
             if waited > _COLLECTIVE_TIMEOUT.total_seconds():
                 raise TimeoutError("a rank that watches this model has not come to its update")
-            if waited > HANDSHAKE_SECONDS and not self._all_watch(group):
-                break
-            time.sleep(0.02 if waited < HANDSHAKE_SECONDS else 1.0)
+            if waited > patience:
+                if not self._all_watch(group):
+                    break
+                patience *= 2
+            time.sleep(0.02)
         # The first to write decides for all, however close to the deadline the last one comes.
         if store.compare_set(key, "", "some") == b"all":
             return None
