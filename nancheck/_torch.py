@@ -315,8 +315,7 @@ def buffers_of(module: nn.Module) -> dict[str, Tensor | None]:
     return module._buffers
 
 
-def children_of(module: nn.Module) -> dict[str, nn.Module | None]:
-    return module._modules
+buffers_and_children: Callable[[nn.Module], tuple[Any, Any]] = attrgetter("_buffers", "_modules")
 
 
 def own_parameters(module: nn.Module) -> dict[str, Any]:

@@ -78,6 +78,19 @@ def test_an_engine_that_updates_out_of_sight_is_a_gap(engine_has):
     assert ("`blocks." in the_one_gap(monitor)) == (engine_has != "the head")
 
 
+def test_an_optimizer_that_the_loop_stops_using_is_a_gap():
+    model = Net()
+    optimizer, monitor = sgd(model), watch(model)
+    for _ in range(3):
+        step(model, optimizer)
+    for _ in range(320):
+        model.zero_grad()
+        model(torch.randn(8, 4)).square().mean().backward()
+        for parameter in model.parameters():
+            parameter.data.sub_(parameter.grad, alpha=0.01)
+    assert "no update of them was checked" in the_one_gap(monitor)
+
+
 def test_weights_that_change_with_no_backward_pass_are_a_gap_but_no_warning():
     model = Net()
     monitor = watch(model)

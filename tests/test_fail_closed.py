@@ -190,6 +190,46 @@ def test_a_dropped_step_is_safe_under_any_optimizer(with_closure):
     assert (optimizer.count, twin.count) == (2, 0)
 
 
+def test_state_in_attributes_and_in_an_inner_optimizer_is_put_back():
+    class Lookahead(torch.optim.Optimizer):
+        def __init__(self, inner):
+            super().__init__(inner.param_groups[0]["params"], {})
+            self.inner, self.slow = inner, [p.detach().clone() for p in model.parameters()]
+
+        def step(self, closure):
+            self.inner.step(closure)
+            for slow, fast in zip(self.slow, model.parameters(), strict=True):
+                slow.lerp_(fast.detach(), 0.5)
+
+    model = Net()
+    optimizer, _ = Lookahead(torch.optim.Adam(model.parameters())), watch(model, on_incident="skip")
+    states = []
+    for batch in (torch.randn(8, 4), bad_batch()):
+        optimizer.zero_grad()
+        optimizer.step(lambda batch=batch: model(batch).mean().backward())
+        states.append((state_of(model, optimizer.inner), [t.tolist() for t in optimizer.slow]))
+    assert states[0] == states[1]
+
+
+def test_a_part_that_the_loop_updates_by_hand_gets_no_bad_gradient():
+    model = Net()
+    optimizer, _, before = sgd(model.blocks), watch(model, on_incident="skip"), state_of(model)
+    step(model, optimizer, bad_batch())
+    model.head.bias.data.sub_(model.head.bias.grad)
+    assert state_of(model) == before
+
+
+@pytest.mark.cpu_only
+def test_an_update_through_numpy_cannot_be_held_so_it_raises():
+    model = Net()
+    before, monitor = state_of(model), watch(model, on_incident="skip")
+    model(bad_batch()).mean().backward()
+    model.head.bias.detach().numpy()[...] *= 0.9
+    with pytest.raises(nancheck.NonFiniteError, match="ran outside torch"):
+        monitor.close()
+    assert state_of(model) == before
+
+
 def test_a_function_that_is_no_closure_does_not_put_off_the_check():
     class Scheduled(torch.optim.SGD):
         def step(self, schedule):

@@ -164,6 +164,21 @@ def test_the_buffers_of_an_unwatched_module_are_restored(place):
     drop_a_step(model, optimizer, other, call=call)
 
 
+@pytest.mark.parametrize("write", WRITES)
+def test_a_large_buffer_of_a_loss_is_restored(write):
+    model, memory = nn.Linear(4, 4), Writes(torch.ones(2**17, 4), WRITES[write])
+    optimizer, _, memory.active = sgd(model), watch(model, on_incident="skip"), True
+    step(lambda x: memory(model(x)), optimizer)
+    drop_a_step(model, optimizer, memory, call=lambda x: memory(model(x)))
+
+
+def test_a_lazy_module_outside_the_model_brings_no_warning():
+    model, norm = nn.Linear(4, 4), nn.LazyBatchNorm1d()
+    with watch(model, on_incident="skip") as monitor:
+        step(lambda x: norm(model(x)), sgd(model))
+    assert not monitor.warnings
+
+
 def test_another_loops_sound_step_is_left_alone():
     model, other = Net(), Net()
     optimizer, _ = sgd(model), watch(model, on_incident="skip")

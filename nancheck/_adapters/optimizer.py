@@ -9,10 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
+from torch.nn.parameter import is_lazy
 from torch.optim import LBFGS, Optimizer
 
 from nancheck import _torch
 from nancheck._capture.savepoint import Savepoint
+from nancheck._capture.trees import tensors_in
 from nancheck._faults import contained
 from nancheck._gradients import parameters_of
 from nancheck._hooks import checkpoints, updates
@@ -44,9 +46,8 @@ class TorchOptimizer(Adapter):
         optimizer, (parameters, gradients) = self.optimizer, self.gradients()
         is_stock = type(optimizer).step.__module__.startswith("torch.optim.")
         is_safe = is_stock or (not self.has_begun and _leave_out_step(self))
-        weights = ((p, p) for p in parameters_of(optimizer))
-        savepoint = None if is_safe and not self.repeats else Savepoint(weights, [optimizer])
-        counts = {k: v for k, v in vars(optimizer).items() if type(v) in (int, float, bool)}
+        savepoint = None if is_safe and not self.repeats else _savepoint_of(optimizer)
+        attributes = dict(vars(optimizer))
         groups = [dict(group) for group in optimizer.param_groups]
         state = {k: dict(v) if type(v) is dict else v for k, v in optimizer.state.items()}
         for parameter, gradient in zip(parameters, gradients, strict=True):
@@ -59,13 +60,21 @@ class TorchOptimizer(Adapter):
             for group, saved in zip(optimizer.param_groups, groups, strict=False):
                 group.clear()
                 group.update(saved)
-            vars(optimizer).update(counts)
+            vars(optimizer).update(attributes)
             optimizer.state.clear()
             optimizer.state.update(state)
             if savepoint is not None:
                 savepoint.restore()
 
         return reveal
+
+
+def _savepoint_of(optimizer: Optimizer) -> Savepoint:
+    """A custom one may keep state in its attributes, or in another optimizer."""
+    attributes = list(vars(optimizer).values())
+    inner = [value for value in attributes if isinstance(value, Optimizer)]
+    tensors = [t for t in parameters_of(optimizer) + tensors_in(attributes) if not is_lazy(t)]
+    return Savepoint(((tensor, tensor) for tensor in tensors), [optimizer, *inner])
 
 
 def _leave_out_step(adapter: Adapter) -> bool:

@@ -31,6 +31,7 @@ OBJECT_COPY_BYTES = 256
 # Even the smallest limit leaves room for the random state and the attributes of a few calls.
 _MIN_STATE_BYTES = 2**20
 
+_STATE_TYPES = (nn.Parameter, nn.UninitializedBuffer)
 _NOTHING = Tensor()
 
 Attributes = dict[nn.Module, dict[str, Any] | bool]
@@ -291,7 +292,7 @@ class Tape:
         return True
 
     def _outside_value(self, entry: Entry, tensor: Tensor, in_object: bool) -> Value:
-        if isinstance(tensor, nn.Parameter) or self._is_buffer(tensor):
+        if isinstance(tensor, _STATE_TYPES) or self._is_buffer(tensor):
             return State(tensor)
         computed = self._may_be_from_this_step(tensor)
         self.has_gaps |= computed

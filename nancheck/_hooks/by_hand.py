@@ -8,6 +8,7 @@ import weakref
 from collections.abc import Iterable
 from typing import Any
 
+import torch
 from torch import Tensor, UntypedStorage
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
@@ -24,6 +25,7 @@ from nancheck._step.watch import Watch
 Memory = weakref.ref[UntypedStorage]
 
 _ARITHMETIC = ("add", "sub", "mul", "div", "lerp")  # as parts of a name; `copy_` may be a load
+_OUT_OF_SIGHT = "the loop's own update ran outside torch, so only the weights were put back"
 _REPLACED = "the loop's own update replaced a tensor of its state, such as its momentum"
 
 
@@ -45,7 +47,8 @@ class Hold(TorchFunctionMode):
         self._earlier: dict[Memory, list[tuple[Tensor, Tensor]]] = {}  # values, before each write
         self._state: set[Memory] = set()  # what the update reads or keeps, beside the weights
         self._scalars: set[Memory] = set()
-        self.has_held = self.has_ended = False
+        self._exposed: list[tuple[Tensor, Tensor]] = []  # weights that NumPy may write to
+        self.has_held = self._has_ended = False
 
     @_torch.compiled_through
     def __torch_function__(
@@ -69,8 +72,10 @@ class Hold(TorchFunctionMode):
             inputs = tensors_in((args, kwargs))
             self._scalars |= _memory_of(tensor for tensor in inputs if tensor.numel() == 1)
             sources, before = self._sources_of(inputs), _memory_of(inputs)
+            if use is Use.EXPOSES and _memory_of(inputs[:1]) & self._weights:
+                self._exposed.append((weight := local_part(inputs[0]).detach(), weight.clone()))
             if target is not None and self._holds(func, tensors_in(target), inputs, sources):
-                self.require_whole_state()
+                self._require_whole_state()
                 return target
         result = func(*args, **kwargs)
         with _torch.without_torch_function():
@@ -80,20 +85,37 @@ class Hold(TorchFunctionMode):
 
     def _is_over(self) -> bool:
         """The next step may have begun on another thread."""
-        if self.has_ended or (watch := self._watch()) is None:
+        if self._has_ended or (watch := self._watch()) is None:
             return True
         return watch.closed or watch.counter.rounds != self._round
 
     def comes_from_gradients(self, tensors: list[Tensor]) -> bool:
         with _torch.without_torch_function():
-            return not self._sources_of(tensors).isdisjoint(self._gradients)
+            return not self._sources_of(tensors).isdisjoint(self._gradients | self._state)
 
-    def require_whole_state(self) -> None:
+    def _require_whole_state(self) -> None:
         """A new tensor in the place of the old one is the loop's own variable, out of our reach."""
-        gone = any(memory() is None for memory in self._state - self._scalars)
-        if gone and (watch := self._watch()) is not None and not watch.closed:
+        gone = {memory for memory in self._state - self._scalars if memory() is None}
+        made = self._sources.items() if gone else ()
+        heirs = (sources for memory, sources in made if memory() is not None)
+        if any(sources & gone and sources & self._gradients for sources in heirs):
+            self._retract(_REPLACED)
+
+    def end(self) -> None:
+        """It may raise NonFiniteError."""
+        self._has_ended = True
+        with _torch.without_torch_function():
+            moved = [pair for pair in self._exposed if not torch.equal(*pair)]
+            for tensor, values in reversed(moved):
+                overwrite(tensor, values)
+        if moved:
+            self._retract(_OUT_OF_SIGHT)
+        self._require_whole_state()
+
+    def _retract(self, reason: str) -> None:
+        if (watch := self._watch()) is not None and not watch.closed:
             self._state.clear()
-            raise _faults.let_through(watch.listener.retract(_REPLACED))
+            raise _faults.let_through(watch.listener.retract(reason))
 
     def _sources_of(self, tensors: list[Tensor]) -> set[Memory]:
         return set().union(*(self._sources.get(memory, {memory}) for memory in _memory_of(tensors)))
@@ -110,9 +132,9 @@ class Hold(TorchFunctionMode):
             self.has_held |= held
         else:
             held = bool(older & self._state or (older and sources & self._gradients))
-        for memory in written - self._weights - self._gradients:
-            self._sources[memory] = sources
-        if held:
+        if not held:
+            self._sources.update(dict.fromkeys(written - self._weights - self._gradients, sources))
+        else:
             self._state |= sources - self._weights - self._gradients
             for memory in sources:
                 for tensor, values in reversed(self._earlier.pop(memory, [])):

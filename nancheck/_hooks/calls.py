@@ -219,7 +219,9 @@ class UnwatchedCalls:
                 self.on_call(module)
                 if (probe := probe_of(module)) is not None:
                     return probe
-            if outsiders.may_change_buffers(module):
+            if not any(map(len, _torch.buffers_and_children(module))):
+                return None
+            if module.training and type(module).__module__ != "torch.nn.modules.loss":
                 outsiders.before_call(module)
         if isinstance(module, FUSED):
             return partial(_run_fused, module)

@@ -153,10 +153,9 @@ def hold_writes(hold: Hold | None) -> None:
     for mode in filter(None, (ended, hold)):
         _torch.switch_mode(mode, mode is hold)
     if ended is not None:
-        ended.has_ended = True
         if ended.has_held and (step := machine.open_step()) is not None and step.by_hand:
             machine.give_up(step)
-        ended.require_whole_state()
+        ended.end()
 
 
 class ModeHidden:

@@ -19,6 +19,9 @@ from nancheck._step.buffer_set import BufferSet
 from nancheck._step.buffers import Snapshot
 from nancheck._step.watch import active_watches
 
+# More than for a watched model, since no step reads these to see whether they have changed.
+_COPIED_BYTES = 2**23
+
 # By a module's id: a metric's hash follows its state. A group keeps all but its root alive.
 _groups: dict[int, "_Group"] = {}
 
@@ -36,7 +39,10 @@ class _Group:
     def __init__(self, root: nn.Module) -> None:
         modules = list(_unwatched_in(root, type(root).__name__))
         ids = [id(module) for _, module in modules]
-        self.root, self.buffers = weakref.ref(root, partial(_forget, ids)), BufferSet(modules)
+        self.root, self.buffers = (
+            weakref.ref(root, partial(_forget, ids)),
+            BufferSet(modules, _COPIED_BYTES),
+        )
         _groups.update(dict.fromkeys(ids, self))
 
 
@@ -53,14 +59,9 @@ def _unwatched_in(module: nn.Module, name: str) -> Iterator[tuple[str, nn.Module
     return ((n, m) for n, m in module.named_modules(prefix=name) if probe_of(m) is None)
 
 
-def may_change_buffers(module: nn.Module) -> bool:
-    if not vars(module).get("training") or type(module).__module__ == "torch.nn.modules.loss":
-        return False
-    return bool(len(_torch.buffers_of(module)) or len(_torch.children_of(module)))
-
-
 @contained("copying an unwatched module's buffers")
 def before_call(module: nn.Module) -> None:
+    """For one in training mode."""
     group, recording = _groups.get(id(module)), machine.open_step()
     if group is not None and recording is not None and group.buffers in recording.outsiders:
         recording.outsiders_in_step.add(group.buffers)

@@ -19,6 +19,7 @@ from nancheck._recovery.claims import cause_of
 from nancheck._recovery.policy import Action, Policy, Strikes
 from nancheck._recovery.snapshots import Snapshots
 from nancheck._report.folders import Archive
+from nancheck._step.adapter import ByHand
 from nancheck._step.buffers import Snapshot
 from nancheck._step.damage import Damage
 from nancheck._step.harm import Verdict
@@ -75,6 +76,9 @@ class Guard:
                     part.restore()
                 self.savepoint = None
             self.measures.note_skip(step)
+            held = {id(p) for other in watch.known_optimizers() for p in parameters_of(other)}
+            if held and not damage_stays:  # the loop may update the others by hand
+                ByHand([p for p in watch.parameters() if id(p) not in held]).drop()
         if verdict.can_drop or verdict.recording is None:
             left = ((p, p.grad) for p in watch.trained_parameters() if p.grad is not None)
             self.stale = [(p, weakref.ref(grad), _torch.version(grad)) for p, grad in left]
@@ -128,11 +132,13 @@ def what_is_left(watch: Watch, step: Step | None, *, rolled_back: bool, state: b
     before = None if step is None else step.snapshot_of(watch)
     others = [] if step is None else list(notes_of(step).outsiders.values())
     spoiled = [name for other in others for name in other.source.spoiled_since(other)]
+    in_step = () if step is None else notes_of(step).outsiders_in_step
+    lost = [name for other in others if other.source in in_step for name in other.lost]
     spoiled += [] if before is None else _spoiled_buffers(watch, before)
     if spoiled:
         return f"NaN or inf is left in the buffer `{spoiled[0]}`"
-    if before is not None and before.lost and not rolled_back:
-        return f"it changed `{before.lost[0]}`, of which there was no copy"
+    if lost := lost + ([] if before is None or rolled_back else before.lost):
+        return f"it changed `{lost[0]}`, of which there was no copy"
     names = {} if watch.model is None else names_by_id(watch.model)
     for tensor, key, _ in _damaged_state(watch) if state or rolled_back else ():
         if key is not None or names.get(id(tensor)) not in watch.ledger.at_start:

@@ -25,7 +25,10 @@ _values = methodcaller("values")
 
 
 class BufferSet:
-    def __init__(self, modules: Sequence[tuple[str, nn.Module]] = ()) -> None:
+    def __init__(
+        self, modules: Sequence[tuple[str, nn.Module]] = (), small_bytes: int = _SMALL_BYTES
+    ) -> None:
+        self._small_bytes = small_bytes
         self._large = LargeBuffers()
         self.turn = new_lock()  # servers call one model from several threads
         self._known: dict[str, Stats] | None = None  # those that were non-finite at the last look
@@ -52,8 +55,8 @@ class BufferSet:
             if parameter is not None and not parameter.requires_grad and _is_modest(parameter)
         ]
         # A ScriptModule's are no dicts, and never change.
-        slots = [(_torch.children_of(m), _torch.buffers_of(m)) for _, m in modules]
-        self._parents = [found for found, _ in slots if isinstance(found, dict) and found]
+        slots = [_torch.buffers_and_children(module) for _, module in modules]
+        self._parents = [found for _, found in slots if isinstance(found, dict) and found]
         self._empty = [f for pair in slots for f in pair if isinstance(f, dict) and not f]
         self._children = list(chain.from_iterable(map(_values, self._parents)))
         self._plan()
@@ -165,7 +168,7 @@ class BufferSet:
         for buffer in self.all() + frozen:
             if not is_plain(tensor := buffer.tensor):
                 continue
-            small = tensor.nbytes < _SMALL_BYTES and not is_frozen(buffer)
+            small = tensor.nbytes < self._small_bytes and not is_frozen(buffer)
             if small or buffer.name in self._large.changing:
                 alike[tensor.device, tensor.dtype].append(buffer)
                 self._checked += [buffer] if is_float(tensor) else []

@@ -10,12 +10,12 @@ from torch import Tensor, nn
 
 from nancheck import _faults
 from nancheck._gradients import parameters_of
-from nancheck._inventory import clean_name, mirrors, names_by_id
+from nancheck._inventory import mirrors, names_by_id
 from nancheck._ops.table import Table
 from nancheck._step.adapter import Adapter
 from nancheck._wording import listing
 
-_MAX_CALLS_BETWEEN_LOOKS = 256
+_MAX_CALLS_BETWEEN_LOOKS = 100
 _SAMPLE = 8  # of the smallest parameters, where no backward pass has been seen
 _UNCHECKED = "unchecked parameters"
 
@@ -26,7 +26,7 @@ class _Look(NamedTuple):
 
 
 class Evidence:
-    """Parameters go by name, since a sharded model swaps them in and out."""
+    """Parameters go by name too, since a sharded model swaps them in and out."""
 
     def __init__(self, listener: Any) -> None:
         self.gaps: dict[str, str] = {}  # by kind
@@ -35,9 +35,12 @@ class Evidence:
         self.no_replay: str | None = None  # why
         self.calls_to_look = 0
         self._listener, self._told = listener, set[str]()
-        self._calls = self._interval = 0
+        self._looks = 0  # in a row, that found parameters to compare
+        self._needs_names = True
         self._updates: set[Hashable] = set()  # the kinds that have been noted since the last look
-        self._checked: set[str] = set()
+        self._checked: set[int | str | None] = set()  # ids and names
+        self._checked_before: set[int | str | None] = set()
+        self._backwards = 0  # when those two last moved on
         self._unread: _Look | None = None
         self._records: dict[str, bytes] = {}
         self._changes = Counter[str]()
@@ -62,28 +65,39 @@ class Evidence:
         return bool(with_gradients) and not known
 
     def note_update(self, model: nn.Module, adapter: Adapter, with_gradients: list[Tensor]) -> None:
-        names, optimizer = names_by_id(model), adapter.optimizer
+        optimizer = adapter.optimizer
         held = with_gradients if optimizer is None else parameters_of(optimizer)
-        if optimizer is not None and mirrors(optimizer, everything := list(model.parameters())):
-            held = list(everything)
-        self._checked.update(names[id(parameter)] for parameter in held if id(parameter) in names)
+        self._checked.update(map(id, held))
+        if self._needs_names:
+            if optimizer is not None and mirrors(optimizer, everything := list(model.parameters())):
+                held = list(everything)
+            self._checked.update(map(names_by_id(model).get, map(id, held)))
         self.optimizers[id(optimizer)] = type(optimizer).__name__ if optimizer else "the loop's own"
         if (scale := adapter.loss_scale()) is not None:
             self.scaler = scale.owner
 
-    def look(self, model: nn.Module, *, trains: bool, wait: bool = False) -> None:
-        """Compare the parameters that no checked update holds with the last look. There are none
-        in a guarded run. Looks come at each of the first calls, and then ever more rarely."""
-        self._calls += not wait
-        if not wait:
-            self._interval = min(2 * self._interval, _MAX_CALLS_BETWEEN_LOOKS)
-            self.calls_to_look = self._interval = 1 if self._calls < 4 else self._interval
+    def look(self, model: nn.Module, *, backwards: int, wait: bool = False) -> None:
+        """Compare the parameters that no checked update holds with the last look. A guarded run
+        has none. While there are some, looks come at each call, and then ever more rarely."""
+        checked = self._checked | self._checked_before
+        strays = [p for p in model.parameters() if p.requires_grad and id(p) not in checked]
+        name_of = names_by_id(model) if strays else {}
+        others = {
+            name_of[id(p)]: p
+            for p in strays
+            if name_of[id(p)] not in checked and not nn.parameter.is_lazy(p)
+        }
+        self._needs_names = bool(strays)
         self._updates.clear()
-        named = ((clean_name(n), p) for n, p in model.named_parameters() if p.requires_grad)
-        others = {n: p for n, p in named if n not in self._checked and not nn.parameter.is_lazy(p)}
+        if backwards > self._backwards:  # the loop may stop using its optimizer
+            self._checked_before, self._checked, self._backwards = self._checked, set(), backwards
+        if not wait or not others:
+            self._looks = self._looks + 1 if others else 0
+            interval = 2 ** min(max(self._looks - 3, 0), 8) if others else _MAX_CALLS_BETWEEN_LOOKS
+            self.calls_to_look = min(interval, _MAX_CALLS_BETWEEN_LOOKS)
         self._compare(others)
         names = (
-            list(others) if trains else sorted(others, key=lambda n: others[n].numel())[:_SAMPLE]
+            list(others) if backwards else sorted(others, key=lambda n: others[n].numel())[:_SAMPLE]
         )
         self._unread = _Look(names, table := Table(len(names)))
         table.write_many([others[name] for name in names])
@@ -101,7 +115,7 @@ class Evidence:
         changed = [n for n in others if n in now and self._records.get(n, now[n]) != now[n]]
         self._records = now
         if not self._changes.keys() >= set(changed):
-            self.calls_to_look = self._interval = 1
+            self.calls_to_look, self._looks = 1, 0
         self._changes.update(changed)
         # One change is a loaded checkpoint, and an average of the weights gets no gradients.
         unguarded = [

@@ -133,7 +133,7 @@ class Watch(Run):
     def look_for_gaps(self, *, wait: bool = False) -> None:
         if (model := self.model) is not None:
             self.team.announce(model, self.undo)
-            self.coverage.look(model, trains=self.backwards > 0, wait=wait)
+            self.coverage.look(model, backwards=self.backwards, wait=wait)
 
     def note_checked_update(
         self, adapter: Adapter, parameters: list[Tensor], unreadable: list[Tensor]
@@ -154,8 +154,7 @@ class Watch(Run):
     def note_replay_and_ranks(self, step: Step, *, voted: bool) -> None:
         if (model := self.model) is None:
             return
-        obstacles = (adapter.obstacle(model, backward_of_round=None) for adapter in self.adapters)
-        self.coverage.no_replay = step.why_no_replay() or next(filter(None, obstacles), None)
+        self.coverage.no_replay = step.why_no_replay()
         if not (voted or self._asked_why_alone) and (why := self.team.why_alone(model)):
             self.note_solitude(why)
         self._asked_why_alone |= not voted  # it searches the heap
