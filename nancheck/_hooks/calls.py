@@ -111,6 +111,8 @@ def begin_step(probe: Probe, module: nn.Module, training: bool, in_graph: bool) 
     for watch in probe.watches:
         buffers = watch.buffers if training or recording.calls else watch.buffers_in(module)
         share = buffers.modules / max(watch.buffers.modules, 1)
+        if watch not in recording.runs or recording.stage is Stage.BACKWARD:
+            watch.note_micro_batch(share)
         machine.model_joins(recording, watch, training=training, share=share)
         if watch.uncalled is module:
             watch.uncalled = None

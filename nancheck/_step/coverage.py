@@ -33,7 +33,7 @@ class Evidence:
         self.optimizers: dict[int, str] = {}  # of the updates that were checked, by id
         self.scaler: str | None = None
         self.no_replay: str | None = None  # why
-        self.calls_to_look = 0
+        self.calls_to_look = 0.0
         self._listener, self._told = listener, set[str]()
         self._looks = 0  # in a row, that found parameters to compare
         self._needs_names = True

@@ -125,7 +125,10 @@ class Watch(Run):
             self.refresh()
         if self.ledger.harmed or not self.ledger.has_looked:
             self.ledger.catch_up(self.scan)
-        self.coverage.calls_to_look -= 1
+
+    def note_micro_batch(self, share: float) -> None:
+        """Or a call without gradients, of this share of the model."""
+        self.coverage.calls_to_look -= share
         if self.coverage.calls_to_look <= 0:
             self.look_for_gaps()
 

@@ -104,6 +104,8 @@ def runnable(recipe):
     in_16_bits = recipe.autocast or recipe.optimizer == "master copies"
     if recipe.checkpointing == "selective" and in_16_bits and {"lstm", "gru"} & {*recipe.layers}:
         fixes["checkpointing"] = "non-reentrant"  # their cells write to what it has kept
+    if recipe.checkpointing and ("batch norm" in recipe.layers or "new norm" in recipe.changes):
+        fixes["compiler"] = None  # a compiled norm cannot run a second time before its backward
     if recipe.optimizer == "lbfgs":  # it has one group only
         fixes["changes"] = tuple(change for change in recipe.changes if change != "new head")
     if recipe.optimizer == "master copies" and recipe.autocast:  # the model is in bfloat16
