@@ -302,9 +302,10 @@ def test_momentum_in_a_new_tensor_cannot_be_put_back_so_it_raises():
     assert "skipped" not in str(raised.value)
 
 
-def test_a_checkpoint_may_be_loaded_right_after_a_dropped_step_with_no_optimizer():
+def test_a_model_may_be_loaded_and_cast_right_after_a_dropped_step_with_no_optimizer():
     model, other = Net(), Net()
     with watch(model, on_incident="skip"):
         model(bad_batch()).mean().backward()
         model.load_state_dict(other.state_dict())
+        assert model.double().head.weight.dtype == torch.float64
     assert state_of(model) == state_of(other)

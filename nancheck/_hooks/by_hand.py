@@ -26,6 +26,7 @@ Memory = weakref.ref[UntypedStorage]
 
 _ARITHMETIC = ("add", "sub", "mul", "div", "lerp")  # as parts of a name; `copy_` may be a load
 _OUT_OF_SIGHT = "the loop's own update ran outside torch, so only the weights were put back"
+_SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 _REPLACED = "the loop's own update replaced a tensor of its state, such as its momentum"
 
 
@@ -129,6 +130,8 @@ class Hold(TorchFunctionMode):
             read = self._sources_of(inputs[len(targets) :])
             is_arithmetic = any(part in getattr(func, "__name__", "") for part in _ARITHMETIC)
             held = is_arithmetic or not read.isdisjoint(self._weights | self._gradients)
+            is_cast = len({(t.dtype, t.device) for t in inputs}) > 1 and func == _SET_DATA
+            held &= not is_cast
             self.has_held |= held
         else:
             held = bool(older & self._state or (older and sources & self._gradients))

@@ -22,8 +22,8 @@ from nancheck._faults import contained
 from nancheck._gradients import parameters_of
 from nancheck._ops import handover
 from nancheck._ops.pieces import is_readable, unwrapped
-from nancheck._ops.record import ABSMAX, MAX, NAN, NONFINITE, NORM, POSINF, Records, from_row
-from nancheck._ops.table import Table, read_stats
+from nancheck._ops.record import ABSMAX, MAX, NAN, NONFINITE, NORM, POSINF, Records
+from nancheck._ops.table import read_stats
 from nancheck._step.adapter import Adapter, ByHand, LossScale
 from nancheck._step.buffers import Buffer
 from nancheck._step.clips import Clip, factors_of
@@ -31,17 +31,17 @@ from nancheck._step.damage import Damage, Scan
 from nancheck._step.harm import Harm, Listener, Observation, Sign, Verdict
 from nancheck._step.ranks import Ballot, Team
 from nancheck._step.state import Ending, Outcome, Reading, Sealed, Step, Suspect
+from nancheck._step.state_reading import StateReading, state_harms, watches_of
 from nancheck._step.watch import Watch
 
 Result = TypeVar("Result")
 
 
 def start_reading(sealed: Sealed) -> Reading:
-    return StateReading(sealed) if sealed.step is None else StepReading(sealed, sealed.step)
-
-
-def _watches(sealed: Sealed) -> dict[Watch, int]:
-    return cast("dict[Watch, int]", sealed.numbers)
+    if sealed.step is not None:
+        return StepReading(sealed, sealed.step)
+    update = cast("StepReading | None", sealed.before)
+    return StateReading(sealed, update)
 
 
 class _Gradients:
@@ -72,7 +72,7 @@ class StepReading:
     largest_gradient = 0.0
 
     def __init__(self, sealed: Sealed, step: Step) -> None:
-        self.sealed, self.steps, self._step = sealed, _watches(sealed), step
+        self.sealed, self.steps, self._step = sealed, watches_of(sealed), step
         self.scans: dict[Watch, Scan] = {}
         self._buffers: dict[Watch, tuple[list[Buffer], slice]] = {}
         self._team: Team | None = None
@@ -135,7 +135,7 @@ class StepReading:
             self._step.log.table.read()
         return wait or self._step.log.table.ready()
 
-    def read(self, earlier: Sequence["StateReading"]) -> Outcome:
+    def read(self, earlier: Sequence[StateReading]) -> Outcome:
         try:
             return self._undo() if self.sealed.ending is Ending.UNDONE else self._judge(earlier)
         except BaseException as error:
@@ -152,7 +152,7 @@ class StepReading:
             watch.listener.give_up(verdict)
         return Outcome(list(self.steps), dropped=verdict.can_drop)
 
-    def _judge(self, earlier: Sequence["StateReading"]) -> Outcome:
+    def _judge(self, earlier: Sequence[StateReading]) -> Outcome:
         sealed, team = self.sealed, self._team
         if self._is_premature():
             return Outcome(premature=True)
@@ -234,7 +234,7 @@ class StepReading:
         if older:
             damage = [Damage(t, None, s) for t, s in zip(older, read_stats(older), strict=True)]
             self._damage.append(Harm(Sign.STATE, steps, step, damage=damage))
-        self._damage += _state_harms(self.scans, steps, step)
+        self._damage += state_harms(self.scans, steps, step)
 
         harms, squares = before + self._harms(), 0.0
         if self._team is not None and self.sealed.adapter is not None and self._is_sharded():
@@ -324,64 +324,6 @@ class StepReading:
             watch.listener.observe(watch, number, seen)
 
 
-class StateReading:
-    """Of the parameters and the optimizers' state alone: after a swept update, and at the close."""
-
-    votes = False
-
-    def __init__(self, sealed: Sealed) -> None:
-        # It may wait for a whole step, and must not keep the model alive meanwhile.
-        self.sealed, self._steps = sealed._replace(before=None), _watches(sealed)
-        self._table = Table()
-        watches = list(self._steps)
-        if isinstance(before := sealed.before, StepReading) and (seen := before.observation):
-            watches = [watch for watch in before.scans if not watch.ledger.harmed]
-            self._gradients = dict(zip(map(id, seen.parameters), seen.gradients, strict=True))
-            self._divisor, self._largest = seen.divisor, before.largest_gradient
-        elif sealed.ending is Ending.UPDATED:
-            watches = []
-        self._scans = {watch: watch.scan(self._table) for watch in watches}
-
-    def can_wait(self) -> bool:
-        """The next step's wait and vote will cover it."""
-        local = self._table.is_on_host() and not any(watch.team.stages for watch in self._scans)
-        if local or self.sealed.ending is Ending.CLOSE:
-            return False
-        self._table.ready()  # starts its copy
-        return True
-
-    def is_ready(self, *, wait: bool) -> bool:
-        return wait or self._table.ready()
-
-    def read(self, earlier: Sequence["StateReading"]) -> Outcome:
-        harms = [harm for reading in (*earlier, self) for harm in reading.harms()]
-        if not harms:
-            return Outcome()
-        listener: Listener = next(iter(self._steps)).listener
-        sealed, tally = self.sealed, Ballot(harmed=1)
-        return listener.respond(Verdict(sealed.ending, self._steps, None, None, harms, tally))
-
-    def harms(self) -> list[Harm]:
-        if self.sealed.adapter is None:
-            for watch in self._scans:
-                watch.prepare(sweep=False)
-            return _state_harms(self._scans, self._steps, None)
-        harms = []
-        for watch, scan in self._scans.items():
-            number, damage = self._steps[watch], watch.ledger.news(scan)
-            if damage:
-                harm = Harm(Sign.UPDATE, {watch: number}, damage=damage)
-                harm.optimizer, harm.largest_gradient = self.sealed.adapter.optimizer, self._largest
-                if (row := self._gradients.get(id(damage[0].tensor))) is not None:
-                    scaled = from_row(row.tolist())
-                    low, high = scaled.min / self._divisor, scaled.max / self._divisor
-                    harm.gradient = replace(scaled, min=low, max=high)
-                harms.append(harm)
-            elif damage is not None:
-                watch.ledger.note_clean_sweep(number)
-        return harms
-
-
 def _unreadable(parameters: list[Tensor], values: list[Tensor]) -> list[Tensor]:
     return [p for p, tensor in zip(parameters, values, strict=True) if not is_readable(tensor)]
 
@@ -414,14 +356,3 @@ def _is_harmful(suspect: Suspect, records: Records) -> bool:
 
 def _square_limit(parameters: list[Tensor]) -> float:
     return math.sqrt(min(torch.finfo(dtype).max for dtype in {p.dtype for p in parameters}))
-
-
-def _state_harms(
-    scans: dict[Watch, Scan], steps: dict[Watch, int], step: Step | None
-) -> list[Harm]:
-    """Parameters and optimizer state that were damaged since the last scan."""
-    return [
-        Harm(Sign.STATE, {watch: steps[watch]}, step, damage=damage)
-        for watch, scan in scans.items()
-        if (damage := [d for d in watch.ledger.news(scan) or () if d.spoils_steps])
-    ]
