@@ -8,7 +8,9 @@ from generated.training import Training
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(48))
+@pytest.mark.parametrize(
+    "seed", [*range(48), 707, 947, 2815, 4201, 4307]
+)  # the last five found faults
 def test_a_generated_loop_is_unchanged_or_recovers(seed):
     recipe = draw_recipe(seed)
     assert judge(recipe) is None, recipe

@@ -83,7 +83,8 @@ def step_behind(losses: list[Tensor]) -> Recording | None:
     if own is not None and any(map(own.tape.value_of, losses)):
         return own
     others = machine.steps_of(active_watches())
-    unnoted = own or next((other for other in others if not other.outside), None)
+    related = (other for other in others if own is None or other.runs[:1] == own.runs[:1])
+    unnoted = next((other for other in related if not other.outside), own)
     found = next((other for other in others if any(map(other.tape.value_of, losses))), None)
     if found is None:
         return unnoted

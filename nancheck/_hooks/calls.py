@@ -190,6 +190,9 @@ def _end(begun: _Begun, output: Any) -> None:
     if any(w.model is call.function and (call.hooks or w.step) for w in recording.snapshots):
         call.let_go()
     if not (call.hooks or call.got_gradient):
+        # What a frozen part computes in mid-step does harm only by reaching the loss.
+        is_part = not any(watch.model is call.function for watch in recording.snapshots)
+        outputs = [] if call.modes.grad and is_part and recording.calls else outputs
         machine.call_returns(recording, [Suspect(False, s, value_of(t)) for t, s in outputs])
         return
     call.output_slots = [slot for _, slot in outputs]

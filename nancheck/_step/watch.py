@@ -158,6 +158,13 @@ class Watch(Run):
         if (model := self.model) is None:
             return
         self.coverage.no_replay = step.why_no_replay()
+        if step.in_graph and not self.expects_optimizer():
+            self.coverage.add_gap(
+                "compiled, by hand",
+                "The model runs inside a larger compiled graph and has no optimizer, so what the "
+                "loop does to the gradients after backward is not checked. Use a "
+                "torch.optim.Optimizer, or compile the model by itself.",
+            )
         if not (voted or self._asked_why_alone) and (why := self.team.why_alone(model)):
             self.note_solitude(why)
         self._asked_why_alone |= not voted  # it searches the heap

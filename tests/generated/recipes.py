@@ -101,11 +101,14 @@ def runnable(recipe):
         fixes["outside"] = True
     if not fixes.get("outside", recipe.outside):  # which sees no module but the watched ones
         fixes["loss_has_buffers"] = False
-    in_16_bits = recipe.autocast or recipe.optimizer == "master copies"
-    if recipe.checkpointing == "selective" and in_16_bits and {"lstm", "gru"} & {*recipe.layers}:
+    is_cast = recipe.autocast or recipe.optimizer == "master copies" or "double" in recipe.changes
+    if recipe.checkpointing == "selective" and is_cast and {"lstm", "gru"} & {*recipe.layers}:
         fixes["checkpointing"] = "non-reentrant"  # their cells write to what it has kept
-    if recipe.checkpointing and ("batch norm" in recipe.layers or "new norm" in recipe.changes):
-        fixes["compiler"] = None  # a compiled norm cannot run a second time before its backward
+    has_norm = "batch norm" in recipe.layers or "new norm" in recipe.changes
+    if recipe.checkpointing and (has_norm or {"lstm", "gru"} & {*recipe.layers}):
+        fixes["compiler"] = None  # compiled, they cannot run a second time before their backward
+    if recipe.autocast and recipe.evaluation and "transformer" in recipe.layers:
+        fixes["compiler"] = None  # its fused path is compiled without the casts
     if recipe.optimizer == "lbfgs":  # it has one group only
         fixes["changes"] = tuple(change for change in recipe.changes if change != "new head")
     if recipe.optimizer == "master copies" and recipe.autocast:  # the model is in bfloat16
