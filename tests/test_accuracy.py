@@ -23,11 +23,12 @@ scorer = runpy.run_path(str(ACCURACY / "score.py"))
     ("stock_scaler", "every"),
     [
         (False, None),
-        pytest.param(True, None, marks=pytest.mark.slow),
-        pytest.param(False, 1, marks=pytest.mark.slow),
+        (True, None),
+        (False, 1),
     ],
 )
 @pytest.mark.parametrize("path", CASES, ids=lambda path: path.stem)
+@pytest.mark.slow
 def test_case(path, stock_scaler, every):
     options = Namespace(stock_scaler=stock_scaler, every=every, fields=scorer["FIELDS"])
     assert scorer["judge"](path, runpy.run_path(str(path)), options) == []

@@ -43,6 +43,7 @@ def test_it_says_why_no_replay_is_possible():
 
 
 @pytest.mark.parametrize("name", LOOPS)
+@pytest.mark.slow
 def test_a_guarded_loop_is_silent(name):
     model = Net()
     run, monitor = LOOPS[name](model), watch(model)
@@ -78,6 +79,7 @@ def test_an_engine_that_updates_out_of_sight_is_a_gap(engine_has):
     assert ("`blocks." in the_one_gap(monitor)) == (engine_has != "the head")
 
 
+@pytest.mark.slow
 def test_an_optimizer_that_the_loop_stops_using_is_a_gap():
     model = Net()
     optimizer, monitor = sgd(model), watch(model)

@@ -18,6 +18,7 @@ def test_a_generated_loop_is_unchanged_or_recovers(seed):
 
 @pytest.mark.parametrize("value", ["nan", "inf"])
 @pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.slow
 def test_the_oracle_fails_a_bad_step_that_goes_ahead(fault, value):
     assert judge(Recipe(fault=fault, fault_value=value, policy="skip")) is None
     assert judge(Recipe(fault=fault, fault_value=value, policy="warn")).startswith("non-finite")

@@ -18,7 +18,7 @@ from torch import nn
 import nancheck
 from nancheck._hooks.threads import machine
 
-pytestmark = pytest.mark.cpu_only
+pytestmark = [pytest.mark.slow, pytest.mark.cpu_only]
 MIB = 2**20
 OURS = str(Path(nancheck.__file__).parent)
 

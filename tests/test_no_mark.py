@@ -23,6 +23,7 @@ pytestmark = pytest.mark.usefixtures("device")
 
 
 @pytest.mark.parametrize("name", LOOPS)
+@pytest.mark.slow
 def test_every_loop_is_bit_for_bit_the_unwatched_one(name):
     def run(watched):
         reseed()

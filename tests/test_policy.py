@@ -73,6 +73,7 @@ def plain(make_optimizer=torch.optim.AdamW, make_scaler=None):
 
 @pytest.mark.parametrize("scaler", SCALERS)
 @pytest.mark.parametrize(("name", "options"), VARIANTS, ids=str)
+@pytest.mark.slow
 def test_skip_equals_never_seeing_the_batch(name, options, scaler):
     if (name, here()) == ("Adagrad", "cuda") and options.get("fused"):
         pytest.skip("not every torch has this kernel")
