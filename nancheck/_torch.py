@@ -166,6 +166,7 @@ ENGINE_CODE = _code_of("autograd.graph._engine_run_backward", REPLAY)
 ROOT_GRADIENT_CODE = _code_of("autograd._make_grads", "find the loss in detect_anomaly")
 FUNCTIONAL_CALL_CODE = _code_of("nn.utils.stateless._functional_call", "notice functional_call")
 TOTAL_NORM = "_get_total_norm"  # in torch.nn.utils.clip_grad
+CLIP_WITH_NORM = "_clip_grads_with_norm_"  # likewise
 _private(f"nn.utils.clip_grad.{TOTAL_NORM}", "measure gradients before torch clips them")
 # Their Functions talk to other processes in backward, or can run only once.
 UNREPEATABLE_MODULES = ("torch.nn.parallel", "torch.distributed", "torch._functorch")

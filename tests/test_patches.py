@@ -110,6 +110,16 @@ def attributes_of_torch():
     return {(id(o), name): (o, value) for o in owners for name, value in list(vars(o).items())}
 
 
+def test_clipping_is_two_entries_on_the_tape(monkeypatch):
+    model, noted, freeze = Net(), [], Tape.freeze
+    watch(model, optimizer := sgd(model))
+    model(torch.randn(8, 4)).mean().backward()
+    monkeypatch.setattr(Tape, "freeze", lambda *args: noted.append(freeze(*args)))
+    nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+    optimizer.step()
+    assert len(noted) == 2
+
+
 def test_nothing_else_is_patched():
     def train():
         model, scaler = Net(), GradScaler("cpu")

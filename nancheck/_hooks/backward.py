@@ -126,7 +126,23 @@ def _note_clipped_norm(norm: Any) -> None:
                 handover.offer_clip(
                     frame.f_locals["grads"], norm, float(frame.f_locals["max_norm"])
                 )
+            if (step := machine.open_step()) is not None and step.by_hand is None:
+                _clip_as_one_entry(frame.f_globals)
             return
+
+
+def _clip_as_one_entry(scope: dict[str, Any]) -> None:
+    """For the second half, which comes next. The function mode would see each of its gradients."""
+    if (original := scope.get(_torch.CLIP_WITH_NORM)) is None or hasattr(original, "runs_once"):
+        return
+
+    @_torch.compiled_through
+    def once(*args: Any, **kwargs: Any) -> Any:
+        scope[_torch.CLIP_WITH_NORM] = original
+        return run_as_one_entry(Kind.CLIP, original, args, kwargs)
+
+    vars(once)["runs_once"] = True
+    scope[_torch.CLIP_WITH_NORM] = once
 
 
 def follow_returning_gradients(
