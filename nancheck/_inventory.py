@@ -75,6 +75,11 @@ def choose_blocks(model: nn.Module) -> set[nn.Module]:
     return {blocks[(index + 1) * len(blocks) // count - 1] for index in range(count)}
 
 
+def inner_optimizers(optimizer: Optimizer) -> list[Optimizer]:
+    """A wrapper may keep its state in another optimizer."""
+    return [value for value in vars(optimizer).values() if isinstance(value, Optimizer)]
+
+
 def mirrors(optimizer: Optimizer, parameters: Sequence[Tensor]) -> bool:
     """Whether it holds master copies of these: other tensors, with just as many elements."""
     ours = set(map(id, parameters))

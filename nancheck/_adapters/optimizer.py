@@ -21,6 +21,7 @@ from nancheck._hooks import checkpoints, updates
 from nancheck._hooks.function_mode import show_mode
 from nancheck._hooks.threads import machine
 from nancheck._hooks.wrapping import undo_for
+from nancheck._inventory import inner_optimizers
 from nancheck._step.adapter import Adapter, ByHand
 from nancheck._step.state import Update
 
@@ -71,8 +72,7 @@ class TorchOptimizer(Adapter):
 
 def _savepoint_of(optimizer: Optimizer) -> Savepoint:
     """A custom one may keep state in its attributes, or in another optimizer."""
-    attributes = list(vars(optimizer).values())
-    inner = [value for value in attributes if isinstance(value, Optimizer)]
+    attributes, inner = list(vars(optimizer).values()), inner_optimizers(optimizer)
     tensors = [t for t in parameters_of(optimizer) + tensors_in(attributes) if not is_lazy(t)]
     return Savepoint(((tensor, tensor) for tensor in tensors), [optimizer, *inner])
 

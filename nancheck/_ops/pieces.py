@@ -100,6 +100,10 @@ def _require_values(tensor: Tensor) -> None:
         raise UnreadableError(f"it is a {kind.__name__}, a subclass that hides its data")
 
 
+def is_float(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
 def is_readable(tensor: Tensor) -> bool:
     try:
         if type(tensor) not in _PLAIN_TYPES and not tensor.is_nested:

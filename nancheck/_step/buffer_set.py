@@ -12,12 +12,12 @@ from torch import Tensor, nn
 
 from nancheck import _torch
 from nancheck._locks import new_lock
-from nancheck._ops.pieces import is_plain
+from nancheck._ops.pieces import is_float, is_plain
 from nancheck._ops.record import NONFINITE, Records, Stats, from_row
 from nancheck._ops.table import Table, read_stats
 from nancheck._step.buffers import Buffer, Snapshot
 from nancheck._step.damage import is_worse
-from nancheck._step.large_buffers import LargeBuffers, is_float, is_frozen
+from nancheck._step.large_buffers import LargeBuffers, is_frozen
 
 _SMALL_BYTES = 2**20
 _FOREACH_TYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.int64)

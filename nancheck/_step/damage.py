@@ -8,6 +8,7 @@ from torch.optim import Optimizer
 
 from nancheck._faults import contained
 from nancheck._inventory import names_by_id
+from nancheck._ops.pieces import is_float
 from nancheck._ops.record import NONFINITE, Stats, from_row
 from nancheck._ops.table import Table
 
@@ -38,7 +39,7 @@ class Scan:
             for key, value in entries.copy().items()
             if isinstance(value, Tensor)
         ]
-        items = [item for item in items if item[2].is_floating_point() or item[2].is_complex()]
+        items = [item for item in items if is_float(item[2])]
         self.table = Table(len(items)) if table is None else table
         self._slots = self.table.write_many([item[2] for item in items])
         self._owners = [item[:2] for item in items]

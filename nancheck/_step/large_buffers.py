@@ -10,6 +10,7 @@ from typing import NamedTuple
 from torch import Tensor, nn
 
 from nancheck import _torch
+from nancheck._ops.pieces import is_float
 from nancheck._ops.record import Records, Stats, from_row
 from nancheck._ops.table import Table
 from nancheck._step.buffers import Buffer, Snapshot
@@ -134,10 +135,6 @@ def _within(limit: int, buffers: list[Buffer]) -> list[Buffer]:
         if (limit := limit - buffer.tensor.nbytes) >= 0:
             chosen.append(buffer)
     return chosen
-
-
-def is_float(tensor: Tensor) -> bool:
-    return tensor.is_floating_point() or tensor.is_complex()
 
 
 def is_frozen(buffer: Buffer) -> bool:

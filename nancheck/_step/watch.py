@@ -89,8 +89,7 @@ class Watch(Run):
         self._searched = bool(settings.optimizers)
         self._uses = weakref.WeakKeyDictionary[Optimizer, bool]()
         for optimizer in settings.optimizers:
-            # A wrapper may keep its state in another optimizer.
-            inner = [value for value in vars(optimizer).values() if isinstance(value, Optimizer)]
+            inner = _inventory.inner_optimizers(optimizer)
             self._uses.update(dict.fromkeys([optimizer, *inner], True))
         self.refresh()
         _active[self] = None
