@@ -17,6 +17,7 @@ import torch.distributed as dist
 import torch.distributed._functional_collectives as collectives
 from loops import NAN, here, watch
 from ranks import agreed, assert_same, last, logged, scenario
+from sync_batch_norm import allowed_on_the_host
 from torch import nn
 from torch.distributed import pipelining
 from torch.distributed.device_mesh import init_device_mesh
@@ -147,6 +148,21 @@ class Communicating(Stack):
         for block in self.model.layers.values():
             block.centres = True
         self.wrapped = DistributedDataParallel(self.model)
+
+
+class SyncBatchNorm(Stack):
+    def spread(self):
+        for block in self.model.layers.values():
+            block.up = nn.Sequential(block.up, nn.SyncBatchNorm(2 * self.width))
+        with allowed_on_the_host():
+            self.wrapped = DistributedDataParallel(self.model)
+
+    def step(self, index, fault=None):
+        with allowed_on_the_host():
+            super().step(index, fault)
+
+    def state(self):
+        return super().state() + [buffer.clone() for buffer in self.model.buffers()]
 
 
 class TensorParallel(Stack):
@@ -333,6 +349,7 @@ BOTH_SIZES = [
     ("Fsdp2",),
     ("Fsdp1", True),
     ("Communicating",),
+    ("SyncBatchNorm",),
     ("TensorParallel",),
     ("Pipeline", "Schedule1F1B"),
     *(("DeepSpeed", stage, "plain") for stage in (1, 2, 3)),
@@ -417,12 +434,12 @@ def with_no_replay_the_block_is_named(rank, kind):
     monitor = watch(stack.watched, on_incident="skip", replay_bytes=0)
     for index, fault in enumerate([None, None, "forward", None, None, None, "backward"]):
         stack.step(index, fault)
-    # Tensor parallelism hands the value to the other rank inside the block.
+    # Tensor parallelism hands the value to the other rank inside the block, as does the norm.
     born = None if kind[0] == "TensorParallel" else 1
     block = f"layers.{stack.layer}"
     assert agreed(monitor) == [
         (2, "forward", block, None, born),
-        (6, "backward", block, None, born),
+        (6, "backward", block, None, None if kind[0] == "SyncBatchNorm" else born),
     ]
 
 
@@ -749,17 +766,6 @@ def an_expert_is_blamed_on_its_own_rank(rank, phase):
     model(batch(rank)).mean().backward()
     optimizer.step()
     assert agreed(monitor) == [(0, phase, "1.expert.1", "log" if phase == "forward" else "sqrt", 0)]
-
-
-@scenario()
-def sync_batch_norm_on_a_gpu_is_replayed(rank):
-    model = nn.Sequential(nn.Linear(6, 6), nn.SyncBatchNorm(6), Trap(), nn.SyncBatchNorm(6))
-    wrapped, optimizer = DistributedDataParallel(model), torch.optim.AdamW(model.parameters())
-    monitor, model[2].fault = watch(model, on_incident="skip"), "forward" if rank else None
-    wrapped(batch(rank)).square().mean().backward()
-    optimizer.step()
-    assert agreed(monitor) == [(0, "forward", "2", "log", 1)]
-    assert all(buffer.isfinite().all() for buffer in model.buffers())
 
 
 @scenario([("TensorParallel",), ("Pipeline", "ScheduleGPipe"), ("DeepSpeed", 3, "plain")])

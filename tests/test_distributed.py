@@ -50,8 +50,6 @@ def test_ranks(worlds, backend, size, name, arguments, tmp_path):
         if word in f"{name}{arguments}".lower() and not find_spec(library):
             assert not os.environ.get("NANCHECK_REQUIRE_GPU"), f"{library} is not installed"
             pytest.skip(f"{library}, of the `test` extra, is not installed")
-    if "on_a_gpu" in name and backend == "gloo":
-        pytest.skip("it needs a GPU")
     if "the_trainers" in name and backend == "nccl":
         pytest.skip("it trains on the CPU")
     if "an_example" in name and backend == "nccl" and torch.cuda.device_count() < size:

@@ -71,7 +71,7 @@ class Case:
             return False
         self._best = min(claims)
         if self._together is not None:
-            if is_tied(self._best, claims) and self._computes_together():
+            if is_tied(self._best, claims):
                 self._best = self._best._replace(second_hand=True)
             if (note := note_on_other_ranks(self._best, claims)) and self._found is not None:
                 self._found[1].notes.append(note)
@@ -92,10 +92,6 @@ class Case:
             if self._found is not None:
                 self._found[1].repeats = self._found[1].suspicion = None
         self._best = self._best._replace(incident=without_rank(draft))
-
-    def _computes_together(self) -> bool:
-        split = (shard.wrap for watch in self._present for shard in watch.shards)
-        return self._together is not None and (self._together.in_lockstep or any(split))
 
     def _place(self, watch: Watch) -> int:
         return [*self._present, watch].index(watch)

@@ -50,15 +50,15 @@ def is_first_hand(harm: Harm, finding: Finding) -> bool:
 
 
 def is_tied(best: Claim, claims: list[Claim]) -> bool:
-    """Whether the records of another rank show the same. If ranks compute together, either of
-    them may then have had the value from the other."""
+    """Whether the records of another rank show the same. The module may communicate, as
+    SyncBatchNorm does, so either of them may have had the value from the other."""
     is_a_guess = best.unexplained and best.incident.phase in ("forward", "backward", None)
     return is_a_guess and any(c is not best and c[:4] == best[:4] for c in claims)
 
 
 def note_on_other_ranks(best: Claim, claims: list[Claim]) -> str | None:
     if best.second_hand:
-        return "no rank's own values show where it was born, so the rank is not known"
+        return "no rank's own values show that it was born there alone, so the rank is not known"
     others = [c for c in claims if c is not best and not c.second_hand]
     same = sum(cause_of(c.incident) == cause_of(best.incident) for c in others)
     if same:
