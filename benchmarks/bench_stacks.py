@@ -9,9 +9,10 @@ from pathlib import Path
 import pytest
 
 LAUNCH = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node", "2"]
+STACKS = "DDP", "FSDP2", "FSDP1", "tensor parallel", "1F1B", "ZeRO-2", "ZeRO-3"
 
 
-@pytest.mark.parametrize("stack", ["FSDP2", "FSDP1", "tensor parallel", "1F1B"])
+@pytest.mark.parametrize("stack", STACKS)
 def test_report_on(race, stack):
     """Each tensor gets a mapping of its own, so that the peak is not the allocator's slack."""
     environment = {**os.environ, "MALLOC_MMAP_THRESHOLD_": "65536", "OMP_NUM_THREADS": "1"}

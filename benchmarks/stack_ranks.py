@@ -2,9 +2,11 @@
 
 import json
 import logging
+import os
 import re
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -40,13 +42,20 @@ class Block(nn.Module):
 
 
 def prepare(stack, blocks, batch):
-    """Return this rank's model, and what runs its forward and backward passes."""
+    """Return this rank's model, what runs its forward and backward passes, and its update."""
     model, mesh, rank = nn.Sequential(*blocks), init_device_mesh("cpu", (2,)), dist.get_rank()
     if stack == "1F1B":
         part = model[rank * DEPTH // 2 : (rank + 1) * DEPTH // 2]
         stage = PipelineStage(part, rank, 2, torch.device("cpu"))
         schedule, whole = Schedule1F1B(stage, 4, nn.functional.mse_loss), batch.repeat(4, 1)
-        return part, lambda: schedule.step(target=whole) if rank else schedule.step(whole)
+        passes = partial(schedule.step, target=whole) if rank else partial(schedule.step, whole)
+        return part, passes, update_of(part)
+    if stack.startswith("ZeRO"):
+        engine = deepspeed_engine(model, int(stack[-1]))
+        return engine, lambda: engine.backward(engine(batch).square().mean()), engine.step
+    if stack == "DDP":
+        model = nn.parallel.DistributedDataParallel(model)
+        return model, partial(accumulate_and_clip, model, batch), update_of(model)
     if stack == "FSDP1":
         policy, cpu = ModuleWrapPolicy([Block]), torch.device("cpu")
         model = FullyShardedDataParallel(model, auto_wrap_policy=policy, device_id=cpu)
@@ -56,7 +65,29 @@ def prepare(stack, blocks, batch):
     else:
         for block in blocks:
             parallelize_module(block, mesh, {"up": ColwiseParallel(), "down": RowwiseParallel()})
-    return model, lambda: model(batch).square().mean().backward()
+    return model, lambda: model(batch).square().mean().backward(), update_of(model)
+
+
+def update_of(model):
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-6)
+    return lambda: (optimizer.step(), optimizer.zero_grad())
+
+
+def accumulate_and_clip(model, batch):
+    for _ in range(2):
+        model(batch).square().mean().backward()
+    nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+
+
+def deepspeed_engine(model, stage):
+    os.environ["DS_ACCELERATOR"] = "cpu"
+    import deepspeed
+
+    sys.modules["deepspeed.comm.torch"].build_shm_op = lambda: None  # it would compile C++
+    zero = {"stage": stage, "reduce_bucket_size": 2**20, "stage3_prefetch_bucket_size": 2**20}
+    config = {"train_micro_batch_size_per_gpu": ROWS, "zero_optimization": zero}
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-6)
+    return deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
 
 
 def measured(step):
@@ -74,15 +105,13 @@ def main(stack):
     logging.getLogger("nancheck").disabled = True
     torch.manual_seed(0)
     blocks = [Block() for _ in range(DEPTH)]
-    model, passes = prepare(stack, blocks, torch.randn(ROWS, WIDTH))
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-6)
+    model, passes, update = prepare(stack, blocks, torch.randn(ROWS, WIDTH))
     monitor = nancheck.install(model, on_incident="skip", directory=None)
 
     def step(fault=None):
         """Return its seconds, and the peaks of memory in its passes and in its update."""
         blocks[-1].fault = fault if dist.get_rank() else None  # so nearly all of it is replayed
-        optimizer.zero_grad()
-        (first, in_passes), (second, in_update) = measured(passes), measured(optimizer.step)
+        (first, in_passes), (second, in_update) = measured(passes), measured(update)
         if fault:
             found = monitor.incidents[-1]
             assert (found.rank, found.phase, found.op) == (1, fault, "sqrt")

@@ -168,7 +168,7 @@ def others():
 
 def stacks():
     yield "Stack", "Time, forward", "Time, backward", "Memory, forward", "Memory, backward"
-    for stack in ("FSDP2", "FSDP1", "tensor parallel", "1F1B"):
+    for stack in ("DDP", "FSDP2", "FSDP1", "tensor parallel", "1F1B", "ZeRO-2", "ZeRO-3"):
         figures = product(("{} / ordinary", "{}: blocks of memory added"), ("forward", "backward"))
         found = (
             cell(f"report_on[{stack}]", what.format(phase), "{:.1f}") for what, phase in figures

@@ -4,9 +4,10 @@ import math
 import sys
 import warnings
 from collections.abc import Hashable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from itertools import zip_longest
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -18,21 +19,20 @@ from nancheck._capture.recording import Recording
 from nancheck._capture.tape import Call, Entry, Given, GradientOf, Kind, State, Value
 from nancheck._capture.trees import Copier, leaves, tensors_in
 from nancheck._diagnosis.finding import Suspicion
-from nancheck._diagnosis.invocation import real
+from nancheck._diagnosis.mending import may_mend_gradients
+from nancheck._diagnosis.offload import Offload
 from nancheck._diagnosis.origin import Origin
 from nancheck._diagnosis.sandbox import Sandbox, Unavailable, writable_alias
 from nancheck._diagnosis.shares import Shares
 from nancheck._diagnosis.step_tracer import StepTracer
 from nancheck._diagnosis.taint import storage_of
+from nancheck._diagnosis.traced_runner import TracedRunner
 from nancheck._diagnosis.tracer import NeedsOtherRanks
 from nancheck._diagnosis.weights import Weights
 from nancheck._faults import is_meant
-from nancheck._hooks.probes import probe_of
-from nancheck._hooks.runner import Probed, Runner
-from nancheck._hooks.threads import thread, traffic
+from nancheck._hooks.threads import traffic
 from nancheck._hooks.updates import ReplayReachedUpdate
 from nancheck._incident import NonFiniteError
-from nancheck._ops.pieces import is_plain
 from nancheck._ops.table import read_stats
 from nancheck._step.adapter import Link
 from nancheck._step.records import RecordLog, Role, Visit
@@ -56,73 +56,6 @@ def _was_not_kept(nothing: None) -> Tensor:
     raise Unavailable("its forward takes a derivative")
 
 
-class _TracedRunner(Runner):
-    """Records every module, out of the tracer's sight."""
-
-    def __init__(self, replay: "Replay", call: Call) -> None:
-        super().__init__(call, replay.log, partial(replay.store, call), False)
-        self._tracer, self._unwritten = replay.tracer, replay.unwritten
-        self._shares = replay.shares
-        self._deep, self.passes_by = True, False
-        self.attributes = {}
-
-    def run(self, args: Any, kwargs: Any) -> list[Tensor]:
-        module: Any = self.call.function
-        tracer, probe = self._tracer, probe_of(module)
-        if self.call.after_backward:
-            tracer.places.calls.clear()  # a new micro-batch
-        if probe is None:
-            raise Unavailable("its module is no longer watched")
-        with tracer.paused():
-            visit = self.begin(probe, module, args, kwargs)
-            self._note_unwritten(Role.INPUT, visit, (args, kwargs))
-            tracer.samples.begin_call(module, tensors_in((args, kwargs)))
-            self._note_inputs(module, args, kwargs)
-        tracer.places.calls[module] += 1
-        thread.runner = self
-        try:
-            output = _torch.plain_call(module)(*args, **kwargs)
-        finally:
-            thread.runner = None
-        with tracer.paused():
-            outputs = [tensor for tensor, _ in self.end(visit, output)]
-            self._note_unwritten(Role.OUTPUT, visit, outputs)
-            self._note_samples(module, outputs)
-            tracer.samples.end_call(outputs)
-        return outputs
-
-    def enter(self, probe: Probed, module: nn.Module, args: Any, kwargs: Any) -> Visit | None:
-        with self._tracer.paused():
-            visit = super().enter(probe, module, args, kwargs)
-            self._note_unwritten(Role.INPUT, visit, (args, kwargs))
-            self._tracer.samples.enter_module(module)
-            self._note_inputs(module, args, kwargs)
-        if visit is not None:
-            self._tracer.places.calls[module] += 1
-        return visit
-
-    def leave(self, probe: Probed, visit: Visit, output: Any) -> None:
-        with self._tracer.paused():
-            self._note_samples(visit.module, tensors_in(output))
-            self._note_unwritten(Role.OUTPUT, visit, output)
-            super().leave(probe, visit, output)
-
-    def _note_unwritten(self, role: Role, visit: Visit | None, values: Any) -> None:
-        marks = self._tracer.marks
-        if marks and visit is not None and any(map(marks.count, tensors_in(values))):
-            self._unwritten.add((role, visit))
-
-    def _note_inputs(self, module: nn.Module, args: Any, kwargs: Any) -> None:
-        if self._shares is not None:
-            self._shares.enter(module, tensors_in((args, kwargs)), self._tracer.samples.batch_size)
-
-    def _note_samples(self, module: nn.Module, outputs: list[Tensor]) -> None:
-        if self._shares is not None:
-            self._shares.leave(self.call, module, outputs, self._tracer.samples.batch_size)
-        for tensor in real(filter(is_plain, outputs)):
-            self._tracer.samples.note_output(tensor, self._tracer.origins_of(tensor, module=module))
-
-
 class Replay:
     def __init__(self, recording: Recording, sandbox: Sandbox, scale: float | None) -> None:
         self.recording, self.sandbox, self._scale = recording, sandbox, scale
@@ -137,6 +70,12 @@ class Replay:
                 self._weights.add(watch, watch.model, shards)
         self._weights.install()
         self.tracer.parameters = [p for watch in recording.snapshots for p in watch.parameters()]
+        made = [p for p in self.tracer.parameters if not nn.parameter.is_lazy(p)]
+        self._whole_parameters = [p for p in made if sandbox.stand_in(p) is p]
+        is_large = sum(map(Tensor.numel, made)) > _SMALL_MODEL or self._weights.come_and_go
+        self.is_frugal, self.has_dropped = is_large and not recording.tape.needs_memory, False
+        self._offload = Offload(recording.gradient_bytes, self.tracer.was_made_here)
+        sandbox.enter_context(self._offload)
         self.obstacle: str | None = None  # the first reason why an entry did not run
         self.unwritten: set[tuple[Role, Visit]] = set()  # records that chance had a part in
         self.shares: Shares | None = None
@@ -147,15 +86,33 @@ class Replay:
 
     def run(self, entries: list[Entry], *wanted: Value | None) -> None:
         """The step's gradients are still there, so a large model's activations may not fit too."""
-        tape = self.recording.tape
-        size = sum(p.numel() for p in self.tracer.parameters if not nn.parameter.is_lazy(p))
-        is_large = size > _SMALL_MODEL or any(watch.shards for watch in self.recording.snapshots)
-        if tape.needs_graph or not is_large or any(e.kind is Kind.BACKWARD for e in entries):
+        hooks = torch.autograd.graph.saved_tensors_hooks
+        if self.is_frugal and not any(entry.kind is Kind.BACKWARD for entry in entries):
+            saving: AbstractContextManager[Any] = hooks(lambda tensor: None, _was_not_kept)
+        elif self.is_frugal or self._weights.come_and_go:
+            saving = hooks(self._offload.pack, self._unpack)
+        else:
+            saving = nullcontext()
+        with saving:
             self._run(entries, wanted)
-            return
-        with torch.autograd.graph.saved_tensors_hooks(lambda tensor: None, _was_not_kept):
-            self._run(entries, wanted)
-        tape.needs_graph = self.obstacle is not None
+
+    def _unpack(self, saved: Any) -> Tensor:
+        self._weights.load([tensor := self._offload.unpack(saved)])
+        return tensor
+
+    def drop_gradients(self, watched: list[Tensor]) -> None:
+        """Where it is safe, keep no second set of them, but only the origins in the `watched`."""
+        wanted = set(map(id, watched))
+
+        def drop(parameter: Tensor) -> None:
+            if id(parameter) in wanted and parameter.grad is not None:
+                self._note(self.in_gradients, parameter.grad)
+            parameter.grad = None
+
+        if self.is_frugal and not may_mend_gradients(self.recording.tape.entries):
+            for parameter in filter(attrgetter("requires_grad"), self._whole_parameters):
+                self.sandbox.enter_context(parameter.register_post_accumulate_grad_hook(drop))
+                self.has_dropped = True
 
     def _run(self, entries: list[Entry], wanted: tuple[Value | None, ...]) -> None:
         self._wanted = set(filter(None, wanted))
@@ -302,7 +259,9 @@ class Replay:
             self._prepare_backward(args, kwargs)
         with self._lending_weights(entry), entry.modes.applied(), self.tracer:
             if isinstance(entry, Call):
-                outputs = _TracedRunner(self, entry).run(args, kwargs)
+                runner = TracedRunner(entry, self.log, partial(self.store, entry), self.tracer)
+                runner.unwritten, runner.shares = self.unwritten, self.shares
+                outputs = runner.run(args, kwargs)
                 for tensor in outputs if self._link(entry).later else ():
                     self._note(self.passed_on, tensor)
             else:
@@ -323,6 +282,7 @@ class Replay:
             return undo.pop_all()
 
     def _prepare_backward(self, args: Any, kwargs: Any) -> None:
+        self._offload.wanted = 0  # from here on the step itself had gradients too
         for watch in self.recording.snapshots:
             _ask_adapters(watch, backward_of_round=watch.counter.rounds)
         self._require_own_graph(tensors_in(args[0] if args else kwargs["tensors"]))

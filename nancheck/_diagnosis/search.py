@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from math import inf, nan
+from operator import methodcaller
 from typing import TypeVar
 
 from torch import Tensor
@@ -104,11 +105,11 @@ def replay_and_read(
     allocates = False
 
     def attempt(random: CompiledRandom | None, marks: Marks | None) -> Result:
-        had_graph = recording.tape.needs_graph
+        was_frugal = not recording.tape.needs_memory
         try:
             return once(random, marks)
         except Unavailable:
-            if had_graph or not recording.tape.needs_graph:
+            if not (was_frugal and recording.tape.needs_memory):
                 raise
         return once(random, marks)
 
@@ -121,7 +122,12 @@ def replay_and_read(
             prepare(replay)
             replay.run(entries, wanted)
             allocates = replay.tracer.allocates
-            return _believed(replay, entries, read, scale)
+            try:
+                return _believed(replay, entries, read, scale)
+            except Unavailable:
+                lacks = replay.has_dropped or (replay.is_frugal and replay.obstacle is not None)
+                recording.tape.needs_memory |= lacks
+                raise
 
     random = CompiledRandom() if _torch.inductor_draws() else None
     try:
@@ -181,7 +187,7 @@ def _value_origin(recording: Recording, harm: Harm) -> Origin | None:
         tensor = replay.tensor_for(value)
         origins = replay.tracer.origins_of(tensor, nan_only=is_output)
         if not is_output:
-            return _with_those_that_left(replay, {0: origins}) if origins else None
+            return _with_those_that_left(replay, [origins]) if origins else None
         if not origins:
             live = 1 if harm.slot is None else recording.log.table.read()[harm.slot, NAN]
             return [] if _is_unwritten(replay, tensor, live) else None
@@ -237,9 +243,9 @@ def _any_origin(
     return culprit(replay_and_read(recording, entries, read, wanted=wanted, marks=marks))
 
 
-def _with_those_that_left(replay: Replay, spoiled: dict[int, list[Origin]]) -> list[Origin]:
+def _with_those_that_left(replay: Replay, spoiled: Iterable[list[Origin]]) -> list[Origin]:
     """What a stage passed on may have come back to it, or have done its harm elsewhere."""
-    origins = [*replay.in_gradients] or [origin for some in spoiled.values() for origin in some]
+    origins = [*replay.in_gradients] or [origin for some in spoiled for origin in some]
     if (first := culprit(origins)) is None or first.source is Source.RECEIVED:
         origins += [origin for origin in replay.passed_on if not origin.deliberate]
     own = [o.index for o in origins if o.source is not Source.RECEIVED and not o.deliberate]
@@ -254,13 +260,14 @@ def follow(recording: Recording, course: Course) -> None:
     with suppress(*CANNOT_REPLAY):
         require_replayable(recording)
         with replaying(recording, course.scale or None) as replay:
+            replay.drop_gradients([])
             replay.run(through_backward(recording) if course.scale else entries)
 
 
 def _gradient_origin(recording: Recording, harm: Harm) -> Origin | None:
     def origins_in(replay: Replay) -> list[Origin] | None:
         spoiled = replay.spoiled_gradients(harm.checked)
-        origins = _with_those_that_left(replay, spoiled)
+        origins = _with_those_that_left(replay, spoiled.values())
         # The live gradients also hold what other ranks contributed.
         shared = any(watch.team.stages for watch in harm.steps)
         live = set(map(id, harm.parameters))
@@ -278,15 +285,21 @@ def _gradient_origin(recording: Recording, harm: Harm) -> Origin | None:
             else None
         )
 
+    def prepare(replay: Replay) -> None:
+        if not harm.is_saved:
+            replay.drop_gradients(harm.parameters or harm.checked)
+
     entries = recording.tape.entries
-    return culprit(replay_and_read(recording, entries, origins_in, leaves=harm.checked))
+    return culprit(
+        replay_and_read(recording, entries, origins_in, leaves=harm.checked, prepare=prepare)
+    )
 
 
 def origin_at_lowest_scale(recording: Recording, parameters: list[Tensor]) -> Origin | None:
     """None if that scale cures the step."""
 
     def origins_in(replay: Replay) -> list[Origin] | None:
-        origins = _with_those_that_left(replay, replay.spoiled_gradients(parameters))
+        origins = _with_those_that_left(replay, replay.spoiled_gradients(parameters).values())
         if not recording.outside and any(origin.source is Source.UNSEEN for origin in origins):
             raise Unavailable("the code outside the model cannot be run at a lower scale")
         return origins if origins or replay.obstacle is None else None
@@ -294,7 +307,10 @@ def origin_at_lowest_scale(recording: Recording, parameters: list[Tensor]) -> Or
     entries = through_backward(recording)
     if recording.outside and not any(entry.kind is Kind.SCALE for entry in entries):
         raise Unavailable("the scaling of its loss was not seen")
-    origins = replay_and_read(recording, entries, origins_in, leaves=parameters, scale=LOWEST_SCALE)
+    drop = methodcaller("drop_gradients", parameters)
+    origins = replay_and_read(
+        recording, entries, origins_in, leaves=parameters, scale=LOWEST_SCALE, prepare=drop
+    )
     return culprit(origins)
 
 
@@ -304,5 +320,5 @@ def _also_at_live_scale(origin: Origin, recording: Recording, harm: Harm) -> boo
     def origins_in(replay: Replay) -> list[Origin]:
         return [other for other in replay.tracer.taints.origins if other.cause == origin.cause]
 
-    entries = through_backward(recording)
-    return bool(replay_and_read(recording, entries, origins_in, leaves=harm.checked))
+    entries, drop = through_backward(recording), methodcaller("drop_gradients", [])
+    return bool(replay_and_read(recording, entries, origins_in, leaves=harm.checked, prepare=drop))

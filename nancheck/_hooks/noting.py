@@ -12,7 +12,7 @@ from nancheck import _torch
 from nancheck._capture.functions import FunctionCall, running_function
 from nancheck._capture.recording import MAX_ENTRIES, Recording, is_scalar
 from nancheck._capture.sites import locate
-from nancheck._capture.tape import Entry, GradientOf, Kind, ParameterAlias, Value
+from nancheck._capture.tape import Entry, Kind, ParameterAlias, stems_from_gradient
 from nancheck._capture.trees import tensors_in
 from nancheck._faults import contained
 from nancheck._hooks import before_model, looks, refusals
@@ -71,12 +71,7 @@ def _is_a_parameter(recording: Recording, written: Any) -> bool:
 
 
 def _is_a_gradient(recording: Recording, written: Any) -> bool:
-    """Or a view of one, or anything else that was computed from one."""
-    value: Any = next(map(recording.tape.value_of, tensors_in(written)), None)
-    while type(value) is Value and value.source is not None and value.source.arguments[0]:
-        first = value.source.arguments[0][0]
-        value = next(iter(first), None) if isinstance(first, list | tuple) else first
-    return isinstance(value, GradientOf)
+    return stems_from_gradient(next(map(recording.tape.value_of, tensors_in(written)), None))
 
 
 @contained("following an update that is written by hand")
@@ -162,14 +157,11 @@ def _before_in_step(
     if optional and not touches_the_step(recording, args, kwargs):
         affordable = recording.stage is Stage.FORWARD or attention.spend()
         return before_model.begin_entry(function, use, args, kwargs) if affordable else None
-    recording.tape.has_derivative |= function is torch.autograd.grad and bool(
-        kwargs.get("create_graph")
-    )
-    if function is torch.autograd.grad and any(
-        isinstance(t, nn.Parameter) for t in tensors_in(args[1:2])
-    ):
-        losses = [] if recording.scaled else recording.losses_among(tensors_in(args[0]))
-        machine.gradients_arrive(recording, losses)
+    if function is torch.autograd.grad:
+        recording.tape.has_derivative |= bool(kwargs.get("create_graph"))
+        if any(isinstance(t, nn.Parameter) for t in tensors_in(args[1:2])):
+            losses = [] if recording.scaled else recording.losses_among(tensors_in(args[0]))
+            machine.gradients_arrive(recording, losses)
     if use is Use.WRITES and args and _is_a_parameter(recording, args[0]):
         machine.weights_are_written(recording)
     if recording.stage is Stage.ENDED:

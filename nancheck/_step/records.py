@@ -1,7 +1,7 @@
 """A table of records, with a label that says what each one measured.
 
 `csrc/records.cpp` takes over the methods that a module's call and its gradient run. Those here are
-for an installation without the compiled module, and `tests/test_fast_path.py` holds them equal.
+for an installation without the compiled module, and `tests/test_probes.py` holds them equal.
 """
 
 import enum
