@@ -43,6 +43,21 @@ def test_whatever_happens_while_a_verdict_lags(fault, choices):
     assert judge(recipe) is None
 
 
+@pytest.mark.parametrize(
+    "choices",
+    [
+        {"frozen_stem": True, "lag": 2},
+        {"frozen_stem": True, "changes": ("new norm",), "lag": 1},
+        {"frozen_stem": True, "layers": ("large queue",), "lag": 3},
+        {"changes": ("freeze or unfreeze",), "micro_batches": 3, "lag": 3},
+    ],
+    ids=str,
+)
+def test_a_frozen_part_raises_once_under_a_lag(choices):
+    usual = {"optimizer": "adamw fused", "call": "parts", "policy": "raise", "fault": "input"}
+    assert judge(Recipe(**usual, bad_step=3, **choices)) is None
+
+
 @pytest.mark.parametrize("value", ["nan", "inf"])
 @pytest.mark.parametrize("fault", FAULTS)
 @pytest.mark.slow

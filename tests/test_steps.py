@@ -498,6 +498,30 @@ def test_a_nan_metric_of_an_evaluation_with_gradients_is_no_loss():
     assert not monitor.incidents
 
 
+def test_a_nan_metric_of_an_evaluation_without_eval_is_no_loss():
+    model = Net()
+    optimizer = sgd(model)
+    with watch(model, on_incident="raise") as monitor:
+        for _ in range(2):
+            step(model, optimizer)
+            for _ in range(3):
+                assert math.isnan(model(torch.randn(8, 4))[:0].mean().item())
+    assert not monitor.incidents
+
+
+def test_steps_are_counted_when_another_model_takes_the_gradients():
+    model, shared = Net(), Net()
+    optimizer, monitor = sgd(shared), watch(model, on_incident="skip")
+    for index in range(4):
+        model.blocks[1].trap.armed = index == 3
+        model.zero_grad()
+        loss_of(model).backward()
+        for ours, theirs in zip(model.parameters(), shared.parameters(), strict=True):
+            theirs.grad = ours.grad
+        optimizer.step()
+    assert where(monitor) == (3, *IN_TRAP)
+
+
 def test_autograd_grad_with_an_update_by_hand():
     model = Net()
     parameters, monitor = list(model.parameters()), watch(model)

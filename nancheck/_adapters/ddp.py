@@ -15,7 +15,7 @@ from nancheck._faults import contained
 from nancheck._hooks.function_mode import ModeHidden
 from nancheck._incident import Incident, NonFiniteError
 from nancheck._step.adapter import Adapter
-from nancheck._step.damage import find_damage
+from nancheck._step.damage import find_damage, holds_nan
 from nancheck._step.watch import Watch, active_watches
 
 # By process group: the all-reduce with which Join last counted the ranks that still have inputs.
@@ -84,7 +84,7 @@ class Ddp(Adapter):
                 for bucket, q in list(state.q_memory_dict.items()):  # the same on every rank
                     if find_damage([q, state.p_memory_dict[bucket]], ()):
                         del state.p_memory_dict[bucket], state.q_memory_dict[bucket]
-            if any(damage.stats.nan for damage in find_damage(tensors_in(state, True), ())):
+            if holds_nan(tensors_in(state, True)):
                 return "NaN is left in the state of DDP's communication hook"
         return None
 

@@ -33,9 +33,8 @@ from nancheck._step.state import Update
 
 _CHECKPOINT = "torch.distributed.checkpoint.state_dict"
 _LAST_HOOK = -1  # a key that torch never hands out
-_FIRST_STEPS = (
-    4  # in which, and now and then later, a closure's optimizer is seen to move first or not
-)
+# In these, and now and then later, a closure's optimizer is seen to move the weights first or not.
+_FIRST_STEPS = 4
 
 # What optimizers have been seen to do inside their step.
 _evaluate_again = weakref.WeakSet[Optimizer]()  # get gradients after they may have moved weights

@@ -42,6 +42,9 @@ class Prelude(Recording):
         self.is_carried = False  # into the next step
         self._older = 0  # entries, from before this step
 
+    def is_in_use(self) -> bool:
+        return bool(self.picked or self.is_carried)
+
     def carry_on(self) -> None:
         """After a backward pass. The loop may go on taking minibatches from the same tensors."""
         picked, self.picked, recent = self.picked, set(), self.tape.entries[self._older :]

@@ -431,6 +431,7 @@ class Call(Entry, ModuleCall):
     def __init__(self, module: nn.Module, site: Site, deep: bool, links: bool) -> None:
         Entry.__init__(self, Kind.CALL, module, site)
         ModuleCall.__init__(self, module, deep)
+        self.line = site[:2]
         self.links_inside = links  # what inner modules return or store counts as a result too
         self.saved: Attributes = {}  # without the call's own module, once it has let go of that
         self._own: dict[str, Any] | bool | None = None

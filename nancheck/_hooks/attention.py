@@ -59,15 +59,11 @@ class _Attention(threading.local):
         is_new = start <= Start.MICRO_BATCH
         is_used = start is Start.BATCH or (start is Start.CLEAR and self._is_trained_on)
         if is_new or is_spent or (is_used and self._is_taken):
-            if (prelude := self._prelude) and (prelude.picked or prelude.is_carried):
-                if start is Start.MICRO_BATCH:
-                    prelude.carry_on()
-                prelude = (
-                    prelude if not is_spent and (prelude.picked or prelude.is_carried) else None
-                )
-            else:
-                prelude = None
-            self._prelude, self._is_taken = prelude, False
+            if self._prelude and start is Start.MICRO_BATCH and self._prelude.is_in_use():
+                self._prelude.carry_on()
+            if is_spent or not (self._prelude and self._prelude.is_in_use()):
+                self._prelude = None
+            self._is_taken = False
         if is_new:
             self.stretches_left = _STRETCHES if trains else _STRETCHES_PER_BATCH
         elif start is not Start.CALL:

@@ -25,7 +25,7 @@ from nancheck._recovery.snapshots import Snapshots
 from nancheck._report.folders import Archive
 from nancheck._step.adapter import ByHand
 from nancheck._step.buffers import Snapshot
-from nancheck._step.damage import Damage, find_damage
+from nancheck._step.damage import Damage, find_damage, holds_nan
 from nancheck._step.harm import Verdict
 from nancheck._step.state import Step
 from nancheck._step.watch import Watch
@@ -102,8 +102,9 @@ class Guard:
     def reset_attributes(self) -> None:
         while self.to_reset:
             reference, name = self.to_reset.pop()
-            if (module := reference()) is not None and _holds_nan(vars(module).get(name)):
-                vars(module)[name] = None
+            attributes = {} if (module := reference()) is None else vars(module)
+            if holds_nan(tensors_in(attributes.get(name))):
+                attributes[name] = None
 
     def clear_stale_gradients(self) -> None:
         """Those that nobody has touched since their step was given up."""
@@ -144,16 +145,13 @@ def _restore_attributes(recording: Recording) -> None:
     for module, saved in earliest.items():
         for name, old in saved.items() if isinstance(saved, dict) else ():
             new = vars(module).get(name, old)
-            if new is old or not _holds_nan(new) or _holds_nan(old):
+            if new is old or not holds_nan(tensors_in(new)) or holds_nan(tensors_in(old)):
                 continue
             if old is not None:
                 vars(module)[name] = old
-            for watch in list(recording.snapshots)[: old is None]:
-                watch.listener.to_reset.append((weakref.ref(module), name))
-
-
-def _holds_nan(tree: object) -> bool:
-    return any(damage.stats.nan for damage in find_damage(tensors_in(tree), ()))
+            else:
+                guard: Guard = next(iter(recording.snapshots)).listener
+                guard.to_reset.append((weakref.ref(module), name))
 
 
 @contained("looking for damage")

@@ -54,10 +54,15 @@ class StepCounter:
         elif is_under_way:
             self.next += 1  # its gradients came from torch.autograd.grad
 
-    def notice_manual_step(self) -> None:
+    def notice_manual_step(self, parameters: Callable[[], list[Tensor]]) -> None:
         if self._left_gradient is not None:
             gradient, stats = self._left_gradient[0](), self._left_gradient[1]
-            if gradient is None or not stats.norm or read_stats([gradient])[0] != stats:
+            if (
+                gradient is None
+                or not stats.norm
+                or all(gradient_of(p) is not gradient for p in parameters())  # another model has it
+                or read_stats([gradient])[0] != stats
+            ):
                 self.next += 1
                 self.rounds += 1
                 self._left_gradient = None

@@ -67,6 +67,10 @@ def find_damage(tensors: Iterable[Tensor], optimizers: Iterable[Optimizer]) -> l
     return Scan(tensors, optimizers).damage()
 
 
+def holds_nan(tensors: Iterable[Tensor]) -> bool:
+    return any(damage.stats.nan for damage in find_damage(tensors, ()))
+
+
 class Ledger:
     """What is known to be non-finite in a model's state. Only a change for the worse is news."""
 

@@ -16,6 +16,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from itertools import islice
 from operator import attrgetter, methodcaller
 from typing import Generic, TypeVar
 
@@ -115,7 +116,7 @@ class Machine(Generic[AnyStep]):
     def gradients_may_change(self, run: Run) -> None:
         """What the last step has left of them is settled first."""
         run.clear_stale_gradients()
-        run.counter.notice_manual_step()
+        run.counter.notice_manual_step(run.parameters)
 
     def graph_is_built(self, step: Step, call: ModuleCall, losses: Sequence[Suspect] = ()) -> None:
         """A backward pass may follow this call."""
@@ -205,6 +206,7 @@ class Machine(Generic[AnyStep]):
         step.backwards += 1
         for run in step.runs:
             run.backwards += 1
+            run.training_lines.update(map(attrgetter("line"), islice(reversed(step.calls), 8)))
 
     def backward_ends(self, step: Step, losses: list[Suspect], *, keeps_graph: bool) -> bool:
         """Return whether this dropped a step whose update the loop is about to write by hand."""

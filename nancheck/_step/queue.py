@@ -3,6 +3,7 @@
 import math
 from collections import deque
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 from nancheck._step.state import Ending, Gated, Outcome, Reading, Run, Sealed, Step
@@ -62,9 +63,22 @@ class Queue:
                     self.read_updates(run, alone=True)
                 return
             if reading.sealed.ending is Ending.CALL:
-                if not reading.is_ready(wait=wait or is_full):
+                waits = wait or is_full
+                if not waits and any(map(self._has_update_ahead, reading.sealed.numbers)):
                     return
-                self._read(reading)
+                if not reading.is_ready(wait=waits):
+                    return
+                try:
+                    self._read(reading)
+                except Exception:
+                    # Had it been read at once, the later ones would not have run to raise again.
+                    with suppress(Exception):
+                        self.read_calls(wait=True, settles=False)
+                    raise
+
+    def _has_update_ahead(self, run: Run) -> bool:
+        """A frozen part's NaN reaches that too, so the two are read together, and raise once."""
+        return bool(self._updates_of(run)) or (run.counter.has_stepped and _is_in_mid_step(run))
 
     def read_updates(
         self, run: Run, until: float = math.inf, *, alone: bool = False, waiting: Step | None = None

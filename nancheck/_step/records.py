@@ -49,6 +49,7 @@ class ModuleCall:
     function: Any = _LetGo()
     reference: weakref.ref[nn.Module]
     part: frozenset[int] = frozenset()  # the modules, by id, that a spread sweep records in it
+    line: object = None  # of the user's code that made it
     got_gradient = False
     is_outdated = False  # an update has since changed its weights, and the step went on
     uses_threads = False  # it handed one of its modules to another thread

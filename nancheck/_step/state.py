@@ -77,6 +77,7 @@ class Run:
         self.had_trouble = False  # so the next step is a sweep too
         self.calls_to_sweep = 0.0  # while nothing trains
         self.backwards = self.incidents = 0  # so far
+        self.training_lines: set[object] = set()  # whose calls a backward pass has followed
         self.dropped_round: int | None = None
         self.updated_step: int | None = None  # the latest with an update that cannot be undone
 

@@ -10,7 +10,7 @@ the update back and raises. A rank that left alone would hang the others, so it 
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from operator import attrgetter
 from typing import Any, TypeVar
@@ -372,7 +372,7 @@ class StepReading:
         """The most telling first: a bad loss explains bad gradients and buffers."""
         seen, step, steps = self.observation, self._step, self.steps
         assert seen is not None
-        suspects = [s for s in self.sealed.suspects if _is_harmful(s, seen.records)]
+        suspects = [s for s in self.sealed.suspects if _is_harmful(s, seen.records, steps)]
         if not (suspects or self._bad or self._spoiled):
             return self._damage
         reach = Harm(Sign.GRADIENT, steps, step, parameters=self._bad, checked=seen.parameters)
@@ -469,12 +469,15 @@ def _sign_of(suspect: Suspect) -> Sign:
     return Sign.LOSS if suspect.is_loss else Sign.SIDE_OUTPUT if suspect.is_side else Sign.OUTPUT
 
 
-def _is_harmful(suspect: Suspect, records: Records) -> bool:
+def _is_harmful(suspect: Suspect, records: Records, watches: Iterable[Watch]) -> bool:
     record, call = records[suspect.slot], suspect.looked_at_after
     if call is None:
         return bool(record[NONFINITE if suspect.is_loss else NAN])
-    # In evaluation a metric may be NaN; the model's own outputs may not.
-    trusted = call.training or records[call.output_slots, NAN].any()
+    # In evaluation a metric may be NaN; the model's own outputs may not. A loop may evaluate
+    # without `eval()`, but then calls the model from another line than it trains from.
+    lines = set[object]().union(*(watch.training_lines for watch in watches))
+    trains = call.training and (call.line in lines or not lines)
+    trusted = trains or records[call.output_slots, NAN].any()
     return bool(trusted and not call.got_gradient and (record[NAN] or record[POSINF]))
 
 
