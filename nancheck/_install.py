@@ -17,10 +17,10 @@ from nancheck._capture.savepoint import size_of
 from nancheck._hooks.function_mode import listen_from_install
 from nancheck._hooks.threads import machine
 from nancheck._incident import Incident
-from nancheck._inventory import choose_blocks, name_filter
+from nancheck._inventory import choose_blocks, name_filter, share_of_host_memory
 from nancheck._monitor import Monitor, uninstall
 from nancheck._recovery.policy import Action, Policy, Strikes
-from nancheck._recovery.snapshots import Snapshots, default_limit, worth_keeping
+from nancheck._recovery.snapshots import Snapshots, worth_keeping
 from nancheck._report.folders import Archive
 from nancheck._report.step_saving import DEFAULT_LIMIT, StepSaver
 from nancheck._step.ranks import own_rank
@@ -141,7 +141,8 @@ def install(
 
 def _snapshots(model: nn.Module, policy: Policy, every: int, limit: int | None) -> Snapshots:
     every = _arguments.integer("snapshot_every", every, 1)
-    limit = default_limit() if limit is None else _arguments.integer("snapshot_bytes", limit, 0)
+    limit = share_of_host_memory() if limit is None else limit
+    limit = _arguments.integer("snapshot_bytes", limit, 0)
     if isinstance(policy, Action) and policy is not Action.ROLLBACK:
         return Snapshots(every, 0)
     # In a distributed run, the model may yet be sharded.

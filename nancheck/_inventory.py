@@ -1,6 +1,7 @@
 """Questions about a model's structure, and about the optimizers in this process."""
 
 import gc
+import os
 import sys
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -132,3 +133,12 @@ def instances(base: type[Any], attribute: str) -> list[Any]:
 
 def existing_optimizers() -> list[Optimizer]:
     return instances(Optimizer, "param_groups")
+
+
+def share_of_host_memory() -> int:
+    """Half of this machine's memory, shared among its ranks."""
+    try:
+        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        return memory // 2 // max(1, int(os.environ.get("LOCAL_WORLD_SIZE", "1")))
+    except (AttributeError, OSError, ValueError):
+        return 2**34

@@ -142,7 +142,7 @@ def set_version(tensor: Tensor, value: int) -> None:
     _set_versions((tensor,), (value,))
 
 
-@_needed_to("keep a replay of backward within the step's own memory", -1)
+@_needed_to("keep a replay within the step's own memory", -1)
 def tensors_on(storage: torch.UntypedStorage) -> int:
     """How many there are, be they views or not."""
     return torch._C._storage_Use_Count(storage._cdata) - 1

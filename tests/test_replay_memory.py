@@ -1,11 +1,11 @@
-"""A replay of a large model keeps no more than the step did, unless it needs to."""
+"""A replay of a large model needs no more memory than the step did."""
 
 import tempfile
 import weakref
 
 import pytest
 import torch
-from loops import Fn, here, sgd, step, watch, where
+from loops import Fn, fingerprint, here, reseed, sgd, step, watch, where
 from torch import nn
 
 pytestmark = pytest.mark.usefixtures("device")
@@ -45,93 +45,73 @@ def bad_slope(x):
     return x + (0 * x).sqrt()
 
 
-def sizes_of_first_activation(keeps):
-    """In bytes, when the step and then its replay reach the last module."""
-    early, sizes = [], []
-
-    def fail(x):
-        sizes.append(early[-1]().nbytes())
-        return bad_slope(x)
-
-    def note(module, args, output):
-        early.append(weakref.ref(output.untyped_storage()))
-        keeps(output)
-
-    model = large(nn.Linear(1024, 8), Fn(fail))
-    model[1].register_forward_hook(note)
-    monitor = watch(model, on_incident="skip")
-    step(model, sgd(model), torch.randn(32, 4))
-    assert where(monitor) == (0, "backward", "5", "sqrt")
-    return sizes
-
-
-def test_an_early_activation_makes_way_for_the_steps_gradients():
-    assert sizes_of_first_activation(id) == [2**17, 0]
-
-
-@pytest.mark.parametrize("part", [lambda x: x, torch.Tensor.detach, lambda x: x[0]])
-def test_an_activation_that_the_user_holds_stays_where_it_is(part):
-    kept = []
-    assert sizes_of_first_activation(lambda output: kept.append(part(output))) == [2**17, 2**17]
-    assert torch.equal(*kept)
-
-
-def test_with_no_room_on_disk_the_activations_stay(monkeypatch, tmp_path):
-    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "missing"))
-    assert sizes_of_first_activation(id) == [2**17, 2**17 * (here() == "cpu")]
-
-
-def test_an_activation_comes_back_with_its_values():
-    def cube_root(x):
-        return (x.abs() - x.detach().abs().min()).pow(1 / 3)  # whose slope is inf at one element
-
-    model, gradients = nn.Sequential(nn.Linear(4, 1024), Fn(cube_root), *large()[2:]), []
-    model[0].register_forward_hook(lambda *a: a[2].register_hook(gradients.append) and None)
-    monitor = watch(model, on_incident="skip")
-    step(model, sgd(model), torch.randn(32, 4))
-    assert where(monitor) == (0, "backward", "1", "pow")
-    torch.testing.assert_close(*gradients, rtol=0, atol=0, equal_nan=True)
-
-
-def accumulate(model, after_backward, weight=1.0):
-    optimizer, monitor = sgd(model), watch(model, on_incident="skip")
-    for _ in range(2):
-        (weight * model(torch.ones(1, 4)).sum()).backward()
-    after_backward()
+def run_bad_step(watched, keeps=id):
+    """Return the state, and the bytes of a gradient whenever the last module ran."""
+    reseed()
+    model, memories, sizes = large(Fn(bad_slope)), [], []
+    model[4].register_forward_hook(lambda *_: sizes.extend(m.nbytes() for m in memories))
+    optimizer, monitor = sgd(model), watched and watch(model)
+    model(torch.randn(8, 4)).sum().backward()
+    gradient = model[2].weight.grad
+    gradient.copy_(torch.randn(1024, 1024))[0, 0] = torch.nan
+    memories.append(gradient.untyped_storage())
+    kept, version = keeps(gradient), gradient._version
     optimizer.step()
-    return where(monitor)
+    assert model[2].weight.grad is gradient and gradient._version == version and kept is not None
+    assert not watched or where(monitor) == (0, "backward", "4", "sqrt")
+    return fingerprint(model), sizes
 
 
-@pytest.mark.parametrize("clips", [False, True])
-def test_a_replay_makes_no_second_set_of_gradients(clips):
-    model, held = large(Fn(bad_slope)), []
-    note = lambda gradient: held.append(model[2].weight.grad is not None)  # noqa: E731
-    model[0].register_forward_hook(lambda *a: a[2].register_hook(note) and None)
-    found = accumulate(model, lambda: clips and nn.utils.clip_grad_norm_(model.parameters(), 1.0))
-    assert (found, held) == ((0, "backward", "4", "sqrt"), [True, True, False, False])
+def test_the_steps_gradients_make_way_and_come_back_as_they_were():
+    assert run_bad_step(True) == (run_bad_step(False)[0], [0])
 
 
-def test_an_overflow_in_the_sum_of_micro_batches_is_still_named():
-    model = large(nn.Linear(1024, 1))
-    nn.init.zeros_(model[4].weight), nn.init.zeros_(model[4].bias)
-    step_number, phase, _, op = accumulate(model, int, weight=3e38)
-    assert (step_number, phase, op) == (0, "backward", "add")
+@pytest.mark.parametrize("part", [torch.Tensor.detach, lambda x: x[0]])
+def test_memory_that_another_tensor_shares_stays(part):
+    assert run_bad_step(True, part) == (run_bad_step(False)[0], [2**22])
 
 
-MENDS = {
-    "in place": lambda p: p.grad.nan_to_num_(0, 0, 0),
-    "through data": lambda p: p.grad.data.zero_(),
-    "out": lambda p: torch.nan_to_num(p.grad, 0, 0, 0, out=p.grad),
-    "replaced": lambda p: setattr(p, "grad", p.grad.nan_to_num(0, 0, 0)),
-}
+def test_with_no_room_on_disk_they_stay(monkeypatch, tmp_path):
+    plain = run_bad_step(False)[0]
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "missing"))
+    assert run_bad_step(True) == (plain, [2**22 * (here() == "cpu")])
 
 
-@pytest.mark.parametrize("mend", MENDS)
-def test_what_the_loop_has_mended_is_not_blamed(mend):
-    def mend_and_spoil():
-        for parameter in model.parameters():
-            MENDS[mend](parameter)
-            parameter.grad.div_(0)
+def test_a_disk_that_fills_up_loses_nothing():
+    resource, plain = pytest.importorskip("resource"), run_bad_step(False)[0]
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (2**22, limits[1]))
+    try:
+        assert run_bad_step(True) == (plain, [2**22 * (here() == "cpu")])
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
-    model = large(Fn(bad_slope))
-    assert accumulate(model, mend_and_spoil)[1::2] == ("clip", "div")
+
+def test_a_gradient_that_forward_holds_is_empty_meanwhile_and_not_freed_memory():
+    held, seen = [], []
+    model = large(Fn(lambda x: seen.extend(g[:1].tolist() for g in held) or bad_slope(x)))
+    optimizer, monitor = sgd(model), watch(model, on_incident="skip")
+    model(torch.randn(8, 4)).sum().backward()
+    held.append(model[2].weight.grad)
+    optimizer.step()
+    assert (monitor.incidents[0].op, seen, held[0].shape) == ("sqrt", [[]], (1024, 1024))
+
+
+def mend_and_spoil(model):
+    for parameter in model.parameters():
+        parameter.grad.nan_to_num_(0, 0, 0).div_(0)
+
+
+@pytest.mark.parametrize(
+    ("outside", "afterwards", "expected"),
+    [(True, id, "sqrt"), (False, id, "sqrt"), (True, mend_and_spoil, "div")],
+)
+def test_a_clip_that_spreads_the_harm_does_not_hide_its_origin(outside, afterwards, expected):
+    model = nn.Sequential(nn.Linear(4, 4), Fn(bad_slope), nn.Linear(4, 1))
+    optimizer = sgd(model)
+    monitor = watch(model, optimizer, on_incident="skip", outside=outside)
+    model(torch.randn(8, 4)).sum().backward()
+    nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+    afterwards(model)
+    optimizer.step()
+    assert monitor.incidents[0].op == expected

@@ -105,6 +105,10 @@ class _Zero12(_Update):
     is_sharded = True
     needs = ("optimizer", "params_in_partition", "averaged_gradients", "check_grad_overflow")
 
+    def __init__(self, engine: Any) -> None:
+        super().__init__(engine)
+        self.frees_gradients = not self._inner.cpu_offload
+
     def _parts(self) -> Iterator[tuple[Tensor, Tensor | None]]:
         zero = self._inner
         if zero.cpu_offload:

@@ -30,8 +30,6 @@ def _is_buffer(watches: Iterable[Watch], tensor: Tensor) -> bool:
 
 
 class Recording(Step):
-    gradient_bytes = 0  # that a replay finds in its way
-
     def __init__(self, watch: Watch, log: RecordLog | None = None) -> None:
         super().__init__(log or RecordLog())
         self.outside = watch.settings.outside

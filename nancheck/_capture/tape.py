@@ -75,14 +75,6 @@ class GradientOf(Value):
         self.parameter = parameter
 
 
-def stems_from_gradient(value: Any) -> bool:
-    """Whether it is one, a view of one, or anything else that was computed from one."""
-    while type(value) is Value and value.source is not None and value.source.arguments[0]:
-        first = value.source.arguments[0][0]
-        value = next(iter(first), None) if isinstance(first, list | tuple) else first
-    return isinstance(value, GradientOf)
-
-
 class State(Value):
     """A parameter or buffer, which a replay uses as it is."""
 
@@ -147,7 +139,7 @@ class Tape:
         self._last_two: tuple[Entry | None, Entry | None] = None, None  # with a random state
         self.uses_gradients = False
         self.has_derivative = False  # with a graph, whose backward pass may reach no probe
-        self.needs_memory = False  # a replay has failed that kept less than the step did
+        self.needs_graph = False  # a replay of forward has failed without its saved tensors
         self.earlier: list[Tape] = []  # of the code before each micro-batch
         # By the number of their autograd node, each with a test for that node.
         self.functions: dict[int, tuple[Entry, Callable[[Any], bool]]] = {}

@@ -6,6 +6,8 @@ operation with no rule about it.
 """
 
 import math
+from collections.abc import Container
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -14,6 +16,7 @@ from torch import Tensor
 from nancheck._diagnosis.invocation import Invocation
 from nancheck._diagnosis.origin import Origin
 from nancheck._diagnosis.taint import Labels
+from nancheck._ops.table import read_stats
 
 BORN_HERE = -1
 FROM_MASK = -2  # a deliberate inf that became a NaN here
@@ -22,6 +25,25 @@ FROM_MASK = -2  # a deliberate inf that became a NaN here
 _HEALED = 0.625
 # Each origin costs a run. When more meet, the run is ruined already and the earliest are enough.
 _MAX_ORIGINS = 6
+# As for sparse and float8 tensors, or a shape that depends on the values.
+CANNOT_EXPERIMENT = (RuntimeError, IndexError, ValueError)
+
+
+def only_passes_on(invocation: Invocation, spoiled: Container[int]) -> bool:
+    """Whether it is finite once those inputs, by id, are healed. Most operations are, and this
+    needs far less memory than an experiment."""
+
+    def heal(value: Any) -> Any:
+        if id(value) in spoiled:
+            return value.nan_to_num(_HEALED, _HEALED, _HEALED)
+        return value.clone() if invocation.writes(value) else value
+
+    if torch.Tag.nondeterministic_seeded in invocation.operator.tags:
+        return False
+    with suppress(*CANNOT_EXPERIMENT):
+        again = invocation.mapped(heal)
+        return not any(stats.nonfinite for stats in read_stats(again.real_outputs(again.run())))
+    return False
 
 
 class Experiment:

@@ -4,10 +4,9 @@ import math
 import sys
 import warnings
 from collections.abc import Hashable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from itertools import zip_longest
-from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -19,9 +18,8 @@ from nancheck._capture.recording import Recording
 from nancheck._capture.tape import Call, Entry, Given, GradientOf, Kind, State, Value
 from nancheck._capture.trees import Copier, leaves, tensors_in
 from nancheck._diagnosis.finding import Suspicion
-from nancheck._diagnosis.mending import may_mend_gradients
-from nancheck._diagnosis.offload import Offload
 from nancheck._diagnosis.origin import Origin
+from nancheck._diagnosis.parking import park
 from nancheck._diagnosis.sandbox import Sandbox, Unavailable, writable_alias
 from nancheck._diagnosis.shares import Shares
 from nancheck._diagnosis.step_tracer import StepTracer
@@ -30,7 +28,9 @@ from nancheck._diagnosis.traced_runner import TracedRunner
 from nancheck._diagnosis.tracer import NeedsOtherRanks
 from nancheck._diagnosis.weights import Weights
 from nancheck._faults import is_meant
-from nancheck._hooks.threads import traffic
+from nancheck._gradients import gradients_of
+from nancheck._hooks import captured
+from nancheck._hooks.threads import machine, traffic
 from nancheck._hooks.updates import ReplayReachedUpdate
 from nancheck._incident import NonFiniteError
 from nancheck._ops.table import read_stats
@@ -70,49 +70,27 @@ class Replay:
                 self._weights.add(watch, watch.model, shards)
         self._weights.install()
         self.tracer.parameters = [p for watch in recording.snapshots for p in watch.parameters()]
-        made = [p for p in self.tracer.parameters if not nn.parameter.is_lazy(p)]
-        self._whole_parameters = [p for p in made if sandbox.stand_in(p) is p]
-        is_large = sum(map(Tensor.numel, made)) > _SMALL_MODEL or self._weights.come_and_go
-        self.is_frugal, self.has_dropped = is_large and not recording.tape.needs_memory, False
-        self._offload = Offload(recording.gradient_bytes, self.tracer.was_made_here)
-        sandbox.enter_context(self._offload)
         self.obstacle: str | None = None  # the first reason why an entry did not run
         self.unwritten: set[tuple[Role, Visit]] = set()  # records that chance had a part in
         self.shares: Shares | None = None
+        self.clipped: list[Tensor] = []  # no clip runs once one of their gradients is non-finite
+        self.left_out_clip = False
         self.errors: dict[Entry, Exception] = {}
         self._values: dict[Value, Tensor] = {}
         self._wanted: set[Value] = set()
         self._first_node = _torch.next_node_number()
 
     def run(self, entries: list[Entry], *wanted: Value | None) -> None:
-        """The step's gradients are still there, so a large model's activations may not fit too."""
-        hooks = torch.autograd.graph.saved_tensors_hooks
-        if self.is_frugal and not any(entry.kind is Kind.BACKWARD for entry in entries):
-            saving: AbstractContextManager[Any] = hooks(lambda tensor: None, _was_not_kept)
-        elif self.is_frugal or self._weights.come_and_go:
-            saving = hooks(self._offload.pack, self._unpack)
-        else:
-            saving = nullcontext()
-        with saving:
+        """The step's own graph may still be there, so a large model's may not fit too."""
+        tape = self.recording.tape
+        size = sum(p.numel() for p in self.tracer.parameters if not nn.parameter.is_lazy(p))
+        is_large = size > _SMALL_MODEL or any(watch.shards for watch in self.recording.snapshots)
+        if tape.needs_graph or not is_large or any(e.kind is Kind.BACKWARD for e in entries):
             self._run(entries, wanted)
-
-    def _unpack(self, saved: Any) -> Tensor:
-        self._weights.load([tensor := self._offload.unpack(saved)])
-        return tensor
-
-    def drop_gradients(self, watched: list[Tensor]) -> None:
-        """Where it is safe, keep no second set of them, but only the origins in the `watched`."""
-        wanted = set(map(id, watched))
-
-        def drop(parameter: Tensor) -> None:
-            if id(parameter) in wanted and parameter.grad is not None:
-                self._note(self.in_gradients, parameter.grad)
-            parameter.grad = None
-
-        if self.is_frugal and not may_mend_gradients(self.recording.tape.entries):
-            for parameter in filter(attrgetter("requires_grad"), self._whole_parameters):
-                self.sandbox.enter_context(parameter.register_post_accumulate_grad_hook(drop))
-                self.has_dropped = True
+            return
+        with torch.autograd.graph.saved_tensors_hooks(lambda tensor: None, _was_not_kept):
+            self._run(entries, wanted)
+        tape.needs_graph = self.obstacle is not None
 
     def _run(self, entries: list[Entry], wanted: tuple[Value | None, ...]) -> None:
         self._wanted = set(filter(None, wanted))
@@ -234,6 +212,9 @@ class Replay:
         return tensor
 
     def _run_entry(self, entry: Entry) -> None:
+        if entry.kind is Kind.CLIP and (self.left_out_clip or self.spoiled_gradients(self.clipped)):
+            self.left_out_clip = True  # it would only spread that, and slowly
+            return
         adapters = [adapter for watch in self.recording.snapshots for adapter in watch.adapters]
         if any(
             a.owns(hook) for hook in entry.arguments[0][1:2] if callable(hook) for a in adapters
@@ -256,7 +237,7 @@ class Replay:
         self.tracer.takes_python_data = entry.kind is Kind.CALL and _has_nan((args, kwargs))
         self.tracer.places.begin(entry, sys._getframe())
         if entry.kind is Kind.BACKWARD:
-            self._prepare_backward(args, kwargs)
+            self._prepare_backward(entry, args, kwargs)
         with self._lending_weights(entry), entry.modes.applied(), self.tracer:
             if isinstance(entry, Call):
                 runner = TracedRunner(entry, self.log, partial(self.store, entry), self.tracer)
@@ -281,13 +262,13 @@ class Replay:
                 table[name] = self.tensor_for(value)
             return undo.pop_all()
 
-    def _prepare_backward(self, args: Any, kwargs: Any) -> None:
-        self._offload.wanted = 0  # from here on the step itself had gradients too
+    def _prepare_backward(self, entry: Entry, args: Any, kwargs: Any) -> None:
         for watch in self.recording.snapshots:
             _ask_adapters(watch, backward_of_round=watch.counter.rounds)
         self._require_own_graph(tensors_in(args[0] if args else kwargs["tensors"]))
-        if not self.recording.outside:
-            kwargs["retain_graph"] = True
+        if not self.recording.outside:  # another output's gradient may come back through it
+            last = [e for e in self.recording.tape.entries if e.kind is Kind.BACKWARD][-1]
+            kwargs["retain_graph"] = entry is not last
 
     def _rescaled(self, gradient: Tensor) -> Tensor:
         """A gradient that came back, as it would have at the replay's scale."""
@@ -338,6 +319,14 @@ def _ask_adapters(watch: Watch, *, backward_of_round: int | None) -> None:
             raise Unavailable(why)
 
 
+def _gradients_in_the_way(parameters: list[Tensor]) -> list[Tensor]:
+    """None of which a CUDA graph may hold the address."""
+    gradients, update = gradients_of(parameters), machine.thread.update
+    if update is not None and update.adapter.frees_gradients:
+        gradients += update.adapter.gradients()[1]
+    return [] if captured.graphed else gradients
+
+
 def _has_nan(arguments: Any) -> bool:
     return any(
         math.isnan(leaf) if isinstance(leaf, float) else not np.isfinite(leaf).all()
@@ -368,7 +357,14 @@ def replaying(
         for watch in (watch for watch in models if not watch.closed):
             watch.refresh()  # modules that were added since the last sweep get their names
         random = recording.random_state(quick=False)
+        parameters = [p for w in models for p in w.trained_parameters() if p.grad is not None]
+        gradients = _gradients_in_the_way(parameters)
         sandbox.isolate(models.values(), recording.snapshots.values(), random)
+        for parameter in parameters:
+            sandbox.guard_leaf(parameter)
+        park(gradients, sandbox)
+        for parameter in parameters:  # the replay's own make way for them again
+            sandbox.callback(setattr, parameter, "grad", None)
         replay = Replay(recording, sandbox, scale)
         sandbox.callback(replay.tracer.places.end)
         sandbox.callback(replay.errors.clear)  # their tracebacks hold the replay's tensors

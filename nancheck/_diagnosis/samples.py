@@ -1,5 +1,6 @@
 """Works out, during a replay, which samples of the batch an origin affects."""
 
+import torch
 from torch import Tensor, nn
 
 from nancheck._diagnosis.makers import is_reordered
@@ -76,10 +77,13 @@ class Samples:
 
 def _spoiled_rows(tensor: Tensor, origins: list[Origin]) -> list[int]:
     """A mask's -inf may lie in every row, so it counts only where there is nothing worse."""
-    values = tensor.detach()
-    bad = values.isnan() | (values == float("inf"))
+    values = tensor.detach()[..., None]
+    values = torch.view_as_real(values.resolve_conj()) if values.is_complex() else values
+    # Extrema keep a NaN, and need no second tensor as large as this one.
+    top, bottom = values.amax(dims := tuple(range(1, values.ndim))), values.amin(dims)
+    bad = top.isnan() | top.isposinf()
     is_no_mask = all(o.source is Source.BORN and not o.from_mask for o in origins)
     is_no_mask &= not any(operand.stats.neginf for o in origins for operand in o.place.inputs)
-    bad = bad if bad.any() and not is_no_mask else ~values.isfinite()
-    rows: list[int] = bad.reshape(len(tensor), -1).any(1).nonzero().flatten().tolist()
+    bad = bad if bad.any() and not is_no_mask else bad | bottom.isneginf()
+    rows: list[int] = bad.nonzero().flatten().tolist()
     return rows

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from itertools import chain
 from math import inf, nan
-from operator import methodcaller
 from typing import TypeVar
 
 from torch import Tensor
@@ -105,11 +105,11 @@ def replay_and_read(
     allocates = False
 
     def attempt(random: CompiledRandom | None, marks: Marks | None) -> Result:
-        was_frugal = not recording.tape.needs_memory
+        had_graph = recording.tape.needs_graph
         try:
             return once(random, marks)
         except Unavailable:
-            if not (was_frugal and recording.tape.needs_memory):
+            if had_graph or not recording.tape.needs_graph:
                 raise
         return once(random, marks)
 
@@ -122,12 +122,7 @@ def replay_and_read(
             prepare(replay)
             replay.run(entries, wanted)
             allocates = replay.tracer.allocates
-            try:
-                return _believed(replay, entries, read, scale)
-            except Unavailable:
-                lacks = replay.has_dropped or (replay.is_frugal and replay.obstacle is not None)
-                recording.tape.needs_memory |= lacks
-                raise
+            return _believed(replay, entries, read, scale)
 
     random = CompiledRandom() if _torch.inductor_draws() else None
     try:
@@ -245,7 +240,7 @@ def _any_origin(
 
 def _with_those_that_left(replay: Replay, spoiled: Iterable[list[Origin]]) -> list[Origin]:
     """What a stage passed on may have come back to it, or have done its harm elsewhere."""
-    origins = [*replay.in_gradients] or [origin for some in spoiled for origin in some]
+    origins = [*replay.in_gradients] or list(chain(*spoiled))
     if (first := culprit(origins)) is None or first.source is Source.RECEIVED:
         origins += [origin for origin in replay.passed_on if not origin.deliberate]
     own = [o.index for o in origins if o.source is not Source.RECEIVED and not o.deliberate]
@@ -260,7 +255,6 @@ def follow(recording: Recording, course: Course) -> None:
     with suppress(*CANNOT_REPLAY):
         require_replayable(recording)
         with replaying(recording, course.scale or None) as replay:
-            replay.drop_gradients([])
             replay.run(through_backward(recording) if course.scale else entries)
 
 
@@ -279,15 +273,13 @@ def _gradient_origin(recording: Recording, harm: Harm) -> Origin | None:
         if harm.is_saved:
             harm.parameters = [parameter for parameter in harm.checked if id(parameter) in spoiled]
             shared = True
-        return (
-            origins
-            if origins and (shared or replay.in_gradients or spoiled.keys() == live)
-            else None
-        )
+        # A clip spreads the harm to all gradients.
+        may_spread = replay.left_out_clip or not recording.outside
+        agrees = spoiled.keys() <= live if may_spread else spoiled.keys() == live
+        return origins if origins and (shared or replay.in_gradients or agrees) else None
 
     def prepare(replay: Replay) -> None:
-        if not harm.is_saved:
-            replay.drop_gradients(harm.parameters or harm.checked)
+        replay.clipped = [] if harm.is_saved else harm.checked
 
     entries = recording.tape.entries
     return culprit(
@@ -307,10 +299,7 @@ def origin_at_lowest_scale(recording: Recording, parameters: list[Tensor]) -> Or
     entries = through_backward(recording)
     if recording.outside and not any(entry.kind is Kind.SCALE for entry in entries):
         raise Unavailable("the scaling of its loss was not seen")
-    drop = methodcaller("drop_gradients", parameters)
-    origins = replay_and_read(
-        recording, entries, origins_in, leaves=parameters, scale=LOWEST_SCALE, prepare=drop
-    )
+    origins = replay_and_read(recording, entries, origins_in, leaves=parameters, scale=LOWEST_SCALE)
     return culprit(origins)
 
 
@@ -320,5 +309,5 @@ def _also_at_live_scale(origin: Origin, recording: Recording, harm: Harm) -> boo
     def origins_in(replay: Replay) -> list[Origin]:
         return [other for other in replay.tracer.taints.origins if other.cause == origin.cause]
 
-    entries, drop = through_backward(recording), methodcaller("drop_gradients", [])
-    return bool(replay_and_read(recording, entries, origins_in, leaves=harm.checked, prepare=drop))
+    entries = through_backward(recording)
+    return bool(replay_and_read(recording, entries, origins_in, leaves=harm.checked))

@@ -13,7 +13,13 @@ from torch import Tensor, UntypedStorage, nn
 from nancheck import _masks, _torch
 from nancheck._capture.context import Modes
 from nancheck._capture.tape import Given
-from nancheck._diagnosis.blame import BORN_HERE, FROM_MASK, Experiment
+from nancheck._diagnosis.blame import (
+    BORN_HERE,
+    CANNOT_EXPERIMENT,
+    FROM_MASK,
+    Experiment,
+    only_passes_on,
+)
 from nancheck._diagnosis.compiled_random import CompiledRandom
 from nancheck._diagnosis.invocation import (
     ALLOCATES,
@@ -165,7 +171,7 @@ class Tracer(Guarding[Place]):
                 origins.update(self.taints.origins_of(tensor))
         constant = self._constant_of(place, forward)
         causes = sorted(origins | {constant} if constant else origins, key=lambda o: o.rank)
-        if not causes or (len(causes) == 1 and not causes[0].deliberate and _is_flooded(place)):
+        if not causes or (not constant and _is_owed_to_first(invocation, place, causes, labels)):
             return causes, None
         return causes, Experiment(invocation, labels, constant)
 
@@ -279,12 +285,24 @@ def operands_of(tensors: list[Tensor]) -> list[Operand]:
     return [Operand(stats, t.dtype) for stats, t in zip(read_stats(tensors), tensors, strict=True)]
 
 
+def _is_owed_to_first(
+    invocation: Invocation, place: Place, causes: list[Origin], labels: dict[int, Labels]
+) -> bool:
+    """Whether it is clear without an experiment that all its non-finite results are."""
+    if causes[0].deliberate:
+        return False
+    if len(causes) == 1:
+        return _is_flooded(place) or only_passes_on(invocation, labels)
+    # As when the gradients of micro-batches are added up.
+    has_whole = causes[0].index in (label for label in labels.values() if isinstance(label, int))
+    return place.op == "add" and has_whole and _is_flooded(place)
+
+
 def _owed(
     experiment: Experiment | None, outputs: list[Tensor], causes: list[Origin]
 ) -> list[Labels]:
     if experiment is not None:
-        # Sparse and float8 tensors fail here, as does a shape that depends on the values.
-        with suppress(RuntimeError, IndexError, ValueError):
+        with suppress(*CANNOT_EXPERIMENT):
             return list(experiment.labels(outputs, causes))
     accident = next((origin for origin in causes if not origin.deliberate), None)
     if accident is not None or not causes:

@@ -70,10 +70,10 @@ class Weights:
         self._room = max(self._room, *blocks, *sizes.values())
         if any(shard.wrap for shard in shards):
             self._sandbox.enter_context(_torch_ranks.mixing_dtensors())
-
-    @property
-    def come_and_go(self) -> bool:
-        return bool(self._fetched)
+        if self._fetched:
+            self._sandbox.enter_context(
+                torch.autograd.graph.saved_tensors_hooks(_pack, self._unpack)
+            )
 
     def install(self) -> None:
         """Again after each rewind, which brings back what the engine had put in the modules."""
@@ -149,6 +149,10 @@ class Weights:
             excess -= self._loaded.pop(storage)
             storage.resize_(0)
 
+    def _unpack(self, tensor: Tensor) -> Tensor:
+        self.load([tensor])
+        return tensor
+
     def _take_gradient(self, keeps: bool, stand_in: Tensor) -> None:
         if stand_in.grad is not None:
             self._on_gradient(stand_in.grad)
@@ -162,3 +166,11 @@ class Weights:
         self._loaded.clear()
         self._fetched, self._stand_ins = {}, []
         del self._on_gradient
+
+
+def _pack(tensor: Tensor) -> Tensor:
+    """An output that held its own node would never be freed."""
+    if type(tensor) not in (Tensor, nn.Parameter):
+        return tensor.detach()
+    with _torch.unobserved():
+        return tensor.detach()

@@ -12,7 +12,7 @@ from nancheck import _torch
 from nancheck._capture.functions import FunctionCall, running_function
 from nancheck._capture.recording import MAX_ENTRIES, Recording, is_scalar
 from nancheck._capture.sites import locate
-from nancheck._capture.tape import Entry, Kind, ParameterAlias, stems_from_gradient
+from nancheck._capture.tape import Entry, GradientOf, Kind, ParameterAlias, Value
 from nancheck._capture.trees import tensors_in
 from nancheck._faults import contained
 from nancheck._hooks import before_model, looks, refusals
@@ -71,7 +71,12 @@ def _is_a_parameter(recording: Recording, written: Any) -> bool:
 
 
 def _is_a_gradient(recording: Recording, written: Any) -> bool:
-    return stems_from_gradient(next(map(recording.tape.value_of, tensors_in(written)), None))
+    """Or a view of one, or anything else that was computed from one."""
+    value: Any = next(map(recording.tape.value_of, tensors_in(written)), None)
+    while type(value) is Value and value.source is not None and value.source.arguments[0]:
+        first = value.source.arguments[0][0]
+        value = next(iter(first), None) if isinstance(first, list | tuple) else first
+    return isinstance(value, GradientOf)
 
 
 @contained("following an update that is written by hand")

@@ -13,10 +13,8 @@ from nancheck._diagnosis import evidence
 from nancheck._diagnosis.diagnose import diagnose
 from nancheck._diagnosis.finding import Finding
 from nancheck._faults import contained
-from nancheck._gradients import gradients_of
 from nancheck._hooks.threads import machine
 from nancheck._incident import Incident, NonFiniteError
-from nancheck._ops.pieces import is_plain, local_shards
 from nancheck._recovery.asides import note_side_output, report_refusal
 from nancheck._recovery.case import Case, let_through
 from nancheck._recovery.guard import Guard, restore_buffers
@@ -92,8 +90,6 @@ class Responder(Guard):
     def respond(self, verdict: Verdict) -> Outcome:
         for watch, step in verdict.steps.items() if verdict.skipped else ():
             watch.listener.keep_skip(step, notes_of(verdict.recording))
-        if verdict.tally.harmed or verdict.spiked is not None:
-            _weigh_gradients(verdict)
         if verdict.spiked is not None and not verdict.tally.harmed:
             return skip_spike(verdict, verdict.spiked)
         if not verdict.tally.harmed:
@@ -215,15 +211,6 @@ class Responder(Guard):
         if harm.sign in (*_OFTEN_HARMLESS, Sign.SKIP):
             return None
         return Finding(None, notes=["nancheck failed to diagnose it"])
-
-
-@contained("looking at a harm")
-def _weigh_gradients(verdict: Verdict) -> None:
-    if verdict.recording is not None:
-        gradients = gradients_of(p for watch in verdict.steps for p in watch.parameters())
-        gradients += [] if verdict.adapter is None else verdict.adapter.gradients()[1]
-        parts = filter(is_plain, local_shards(list({id(g): g for g in gradients}.values())))
-        notes_of(verdict.recording).gradient_bytes = sum(part.nbytes for part in parts)
 
 
 @contained("looking at a harm")

@@ -1,7 +1,5 @@
 """Keeps the last state that a sweep found healthy, in host memory."""
 
-import os
-
 import torch
 from torch import Tensor
 
@@ -16,15 +14,6 @@ from nancheck._step.watch import Watch
 
 # No update can damage a frozen parameter, and a large frozen base would dwarf what is trained.
 _FROZEN_BYTES = 2**24
-
-
-def default_limit() -> int:
-    """Half of this machine's memory, shared among its ranks."""
-    try:
-        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-        return memory // 2 // max(1, int(os.environ.get("LOCAL_WORLD_SIZE", "1")))
-    except (AttributeError, OSError, ValueError):
-        return 2**34
 
 
 def worth_keeping(parameters: list[Tensor]) -> list[Tensor]:

@@ -92,6 +92,7 @@ class Adapter:
 
     optimizer: Any = None  # what steps, with torch's `param_groups` and `state`
     repeats = False  # it may move the weights, and then ask for gradients again
+    frees_gradients = False  # it keeps them outside `grad`, and yet makes them anew at each step
     has_moved_weights = False  # or may have, before it was known to, so there is no copy
     is_sharded = False  # each element of its gradients is on one rank only
     spans_stages = False  # its voters hold other parts of the model
