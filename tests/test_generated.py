@@ -9,8 +9,8 @@ from generated.training import Training
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "seed", [*range(48), 707, 947, 2815, 4201, 4307, 5400]
-)  # the last six found faults
+    "seed", [*range(48), 707, 947, 2815, 4201, 4307, 5400, 20393]
+)  # the last seven found faults
 def test_a_generated_loop_is_unchanged_or_recovers(seed):
     recipe = draw_recipe(seed)
     assert judge(recipe) is None, recipe

@@ -321,6 +321,8 @@ class Machine(Generic[AnyStep]):
         return step
 
     def _judge(self, update: Update, step: Step) -> None:
+        if step.log.gradients_seen and not (step.outside or step.backwards or step.updates):
+            self.gradients_arrive(step, [])  # under reentrant checkpointing, at no output
         optimizer, fresh, runs = update.adapter.optimizer, step.backwards > 0, list(step.runs)
         for run, number in update.numbers.items():
             step.weights_moved |= run.updated_step == number
