@@ -19,7 +19,8 @@ from setuptools.command.build_ext import build_ext
 from setuptools.errors import CompileError, OptionError
 
 # Never -ffast-math: it lets the compiler assume that NaN and inf do not exist.
-FLAGS = ["-std=c++17", "-O3", "-fPIC", "-fvisibility=hidden", "-ffp-contract=fast"]
+# Without NDEBUG, pybind11 asks who holds the GIL at each change of a reference count.
+FLAGS = ["-std=c++17", "-O3", "-DNDEBUG", "-fPIC", "-fvisibility=hidden", "-ffp-contract=fast"]
 WARNINGS = ["-Wall", "-Wextra", "-Wshadow"]
 NVCC_FLAGS = ["-std=c++17", "-O3", "--threads=0", "-Xfatbin=-compress-all"]
 NVCC_HOST_FLAGS = "-Xcompiler=-fPIC,-fvisibility=hidden"

@@ -20,7 +20,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 import nancheck
 
-WIDTH, ROWS, DEPTH, ROUNDS = 512, 512, 16, 7
+WIDTH, ROWS, DEPTH, ROUNDS = 512, 512, 16, 3
 # Two matrices, and what forward keeps for backward: its input and two hidden activations.
 BLOCK_BYTES = 4 * (8 * WIDTH * WIDTH + 9 * ROWS * WIDTH)
 FAULTS = {
