@@ -30,6 +30,7 @@ _BACKWARD = "tell backward from forward"
 _MODULES = "record modules"
 _COMPILED = "watch compiled code"
 _TRANSFORMS = "stand aside while a program is traced or transformed"
+_FRUGAL = "keep a replay within the step's own memory"
 _OTHER_DEVICES = "measure and scale tensors without its kernels"
 
 lost: dict[str, str] = {}  # the warning for each feature
@@ -142,7 +143,13 @@ def set_version(tensor: Tensor, value: int) -> None:
     _set_versions((tensor,), (value,))
 
 
-@_needed_to("keep a replay within the step's own memory", -1)
+@_needed_to(_FRUGAL, math.nan)
+def holders_in_torch(tensor: Tensor) -> int:
+    """Such as a collective that is under way."""
+    return int(tensor._use_count())  # type: ignore[attr-defined]
+
+
+@_needed_to(_FRUGAL, -1)
 def tensors_on(storage: torch.UntypedStorage) -> int:
     """How many there are, be they views or not."""
     return torch._C._storage_Use_Count(storage._cdata) - 1
@@ -346,8 +353,7 @@ def buffers_of(module: nn.Module) -> dict[str, Tensor | None]:
 buffers_and_children: Callable[[nn.Module], tuple[Any, Any]] = attrgetter("_buffers", "_modules")
 
 
-def own_parameters(module: nn.Module) -> dict[str, Any]:
-    return module._parameters
+own_parameters: Callable[[nn.Module], dict[str, Any]] = attrgetter("_parameters")
 
 
 def is_initialized(module: nn.Module) -> bool:

@@ -45,19 +45,21 @@ def bad_slope(x):
     return x + (0 * x).sqrt()
 
 
-def run_bad_step(watched, keeps=id):
+def run_bad_step(watched, keeps=id, stale=False):
     """Return the state, and the bytes of a gradient whenever the last module ran."""
     reseed()
     model, memories, sizes = large(Fn(bad_slope)), [], []
     model[4].register_forward_hook(lambda *_: sizes.extend(m.nbytes() for m in memories))
     optimizer, monitor = sgd(model), watched and watch(model)
+    for parameter in model.parameters() if stale else ():
+        parameter.grad = torch.zeros_like(parameter)
     model(torch.randn(8, 4)).sum().backward()
-    gradient = model[2].weight.grad
-    gradient.copy_(torch.randn(1024, 1024))[0, 0] = torch.nan
-    memories.append(gradient.untyped_storage())
-    kept, version = keeps(gradient), gradient._version
+    weight = model[2].weight
+    weight.grad.copy_(torch.randn(1024, 1024))[0, 0] = torch.nan
+    kept, mark = keeps(weight.grad), (id(weight.grad), weight.grad._version)
+    memories.append(weight.grad.untyped_storage())
     optimizer.step()
-    assert model[2].weight.grad is gradient and gradient._version == version and kept is not None
+    assert (id(weight.grad), weight.grad._version) == mark and kept is not None
     assert not watched or where(monitor) == (0, "backward", "4", "sqrt")
     return fingerprint(model), sizes
 
@@ -66,9 +68,52 @@ def test_the_steps_gradients_make_way_and_come_back_as_they_were():
     assert run_bad_step(True) == (run_bad_step(False)[0], [0])
 
 
-@pytest.mark.parametrize("part", [torch.Tensor.detach, lambda x: x[0]])
-def test_memory_that_another_tensor_shares_stays(part):
-    assert run_bad_step(True, part) == (run_bad_step(False)[0], [2**22])
+HOLDERS = {
+    "itself": lambda x: x,
+    "alias": torch.Tensor.detach,
+    "view": lambda x: x[0],
+    "DLPack": torch.to_dlpack,
+    "other processes": lambda x: x.share_memory_().is_shared() if x.is_cpu else x,
+}
+
+
+@pytest.mark.parametrize("holder", HOLDERS)
+def test_a_gradient_that_something_else_knows_stays(holder):
+    assert run_bad_step(True, HOLDERS[holder]) == (run_bad_step(False)[0], [2**22])
+
+
+def test_gradients_that_outlive_their_step_stay():
+    assert run_bad_step(True, stale=True) == (run_bad_step(False, stale=True)[0], [2**22])
+
+
+def test_an_evaluation_between_micro_batches_moves_no_gradient():
+    seen, model = [], large(Fn(lambda x: x if torch.is_grad_enabled() else (x - 2).log()))
+    _, monitor = sgd(model), watch(model)
+    model(torch.randn(8, 4)).sum().backward()
+    memory = model[2].weight.grad.untyped_storage()
+    model.register_forward_hook(lambda *_: seen.append(memory.nbytes()))
+    with torch.no_grad():
+        model(torch.randn(8, 4))
+    monitor.close()
+    assert (monitor.incidents[0].op, seen) == ("log", [2**22] * 2)
+
+
+def test_ctrl_c_while_they_come_back_loses_none(monkeypatch):
+    def resize(storage, size, resize=torch.UntypedStorage.resize_):
+        if size and not interrupts:
+            interrupts.append(size)
+            raise KeyboardInterrupt
+        resize(storage, size)
+
+    model, interrupts = large(Fn(bad_slope)), []
+    optimizer, _ = sgd(model), watch(model)
+    model(torch.randn(8, 4)).sum().backward()
+    before = [parameter.grad.clone() for parameter in model.parameters()]
+    monkeypatch.setattr(torch.UntypedStorage, "resize_", resize)
+    with pytest.raises(KeyboardInterrupt):
+        optimizer.step()
+    after = [parameter.grad for parameter in model.parameters()]
+    torch.testing.assert_close(after, before, rtol=0, atol=0, equal_nan=True)
 
 
 def test_with_no_room_on_disk_they_stay(monkeypatch, tmp_path):
@@ -87,29 +132,22 @@ def test_a_disk_that_fills_up_loses_nothing():
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
 
-def test_a_gradient_that_forward_holds_is_empty_meanwhile_and_not_freed_memory():
-    held, seen = [], []
-    model = large(Fn(lambda x: seen.extend(g[:1].tolist() for g in held) or bad_slope(x)))
-    optimizer, monitor = sgd(model), watch(model, on_incident="skip")
-    model(torch.randn(8, 4)).sum().backward()
-    held.append(model[2].weight.grad)
-    optimizer.step()
-    assert (monitor.incidents[0].op, seen, held[0].shape) == ("sqrt", [[]], (1024, 1024))
-
-
 def mend_and_spoil(model):
     for parameter in model.parameters():
         parameter.grad.nan_to_num_(0, 0, 0).div_(0)
 
 
+def clear_first_layer(model):
+    for parameter in model[0].parameters():
+        parameter.grad.zero_()
+
+
 @pytest.mark.parametrize(
-    ("outside", "afterwards", "expected"),
-    [(True, id, "sqrt"), (False, id, "sqrt"), (True, mend_and_spoil, "div")],
+    ("afterwards", "expected"), [(id, "sqrt"), (clear_first_layer, "sqrt"), (mend_and_spoil, "div")]
 )
-def test_a_clip_that_spreads_the_harm_does_not_hide_its_origin(outside, afterwards, expected):
+def test_a_clip_that_spreads_the_harm_does_not_hide_its_origin(afterwards, expected):
     model = nn.Sequential(nn.Linear(4, 4), Fn(bad_slope), nn.Linear(4, 1))
-    optimizer = sgd(model)
-    monitor = watch(model, optimizer, on_incident="skip", outside=outside)
+    optimizer, monitor = sgd(model), watch(model, on_incident="skip")
     model(torch.randn(8, 4)).sum().backward()
     nn.utils.clip_grad_norm_(model.parameters(), 1.0)
     afterwards(model)

@@ -30,6 +30,9 @@ def _is_buffer(watches: Iterable[Watch], tensor: Tensor) -> bool:
 
 
 class Recording(Step):
+    # While an update waits for them: the parameters that have some, and an engine's own.
+    ready_gradients: tuple[list[Tensor], list[Tensor]] | None = None
+
     def __init__(self, watch: Watch, log: RecordLog | None = None) -> None:
         super().__init__(log or RecordLog())
         self.outside = watch.settings.outside

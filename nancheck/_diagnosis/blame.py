@@ -38,7 +38,8 @@ def only_passes_on(invocation: Invocation, spoiled: Container[int]) -> bool:
             return value.nan_to_num(_HEALED, _HEALED, _HEALED)
         return value.clone() if invocation.writes(value) else value
 
-    if torch.Tag.nondeterministic_seeded in invocation.operator.tags:
+    operator = invocation.operator  # a custom one may draw, or have effects, without saying so
+    if operator.namespace != "aten" or torch.Tag.nondeterministic_seeded in operator.tags:
         return False
     with suppress(*CANNOT_EXPERIMENT):
         again = invocation.mapped(heal)

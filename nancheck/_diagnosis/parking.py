@@ -1,16 +1,18 @@
 """Takes the step's gradients off their device while a replay runs.
 
 The step made its activations before them, so a replay beside them would need more memory than it
-did. A GPU's go to the host, and a CPU's to an unnamed temporary file. Meanwhile they are empty
-tensors, so no code can read memory that has been freed.
+did. A GPU's go to the host, and a CPU's to an unnamed temporary file. They come back at another
+address, so one stays if anything else may know it.
 """
 
 import ctypes
+import sys
 import tempfile
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import ExitStack, nullcontext, suppress
 from functools import partial
+from operator import le
 from typing import IO
 
 import numpy as np
@@ -18,20 +20,41 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from nancheck import _torch
+from nancheck._diagnosis.sandbox import Sandbox
+from nancheck._gradients import gradients_of
 from nancheck._inventory import share_of_host_memory
 from nancheck._ops.pieces import is_plain, local_part
 
 _MIN_BYTES = 2**22  # of all together
 
 
-def park(gradients: Iterable[Tensor], undo: ExitStack) -> None:
-    """Memory that other tensors share, as an engine's buffer, was there all along and stays."""
+def park(parameters: list[Tensor], others: list[Tensor], sandbox: Sandbox) -> None:
+    """Call it before the sandbox has guarded those. The `others` are an engine's own gradients."""
+    control = torch.zeros(1, device="cpu", requires_grad=True)  # whose gradient nobody else has
+    control.grad = torch.zeros(2, device="cpu")[1:]
+    gradients = gradients_of(parameters := [control, *parameters])
+    for parameter in parameters:
+        sandbox.guard_leaf(parameter)  # so that no other thread gets hold of it from now on
+    usual, *holders = map(_holders_of, gradients)
+    free = [g for g, some in zip(gradients[1:], holders, strict=True) if all(map(le, some, usual))]
+    _move_out(free + others, sandbox)
+    for parameter in parameters:  # the replay's own make way for them again
+        sandbox.callback(setattr, parameter, "grad", None)
+
+
+def _holders_of(gradient: Tensor) -> tuple[int, int, int]:
+    base = _torch.view_base(local_part(gradient))
+    of_base = 0 if base is None else sys.getrefcount(base)
+    return sys.getrefcount(gradient), _torch.holders_in_torch(gradient), of_base
+
+
+def _move_out(gradients: list[Tensor], undo: ExitStack) -> None:
     owners = defaultdict[UntypedStorage, dict[int, Tensor]](dict)
     for part in filter(is_plain, map(local_part, gradients)):
         for tensor in (part, _torch.view_base(part)):
             if tensor is not None and not tensor.requires_grad:
                 owners[part.untyped_storage()][id(tensor)] = tensor
-    movable = [s for s in owners if s.resizable() and _torch.tensors_on(s) == len(owners[s])]
+    movable = [s for s in owners if _is_private(s) and _torch.tensors_on(s) == len(owners[s])]
     if sum(storage.nbytes() for storage in movable) < _MIN_BYTES:
         return
     room = share_of_host_memory()
@@ -46,18 +69,25 @@ def park(gradients: Iterable[Tensor], undo: ExitStack) -> None:
             _empty(storage, list(owners[storage].values()), refill or _copy(storage), undo)
 
 
+def _is_private(storage: UntypedStorage) -> bool:
+    return storage.resizable() and not (storage.device.type == "cpu" and storage.is_shared())
+
+
 def _empty(
     storage: UntypedStorage, tensors: list[Tensor], refill: Callable[[], object], undo: ExitStack
 ) -> None:
     size, aliases = storage.nbytes(), [tensor.data for tensor in tensors]
 
     def bring_back() -> None:
-        with _torch.unobserved():
-            if storage.nbytes() != size:
+        try:
+            with _torch.unobserved():
                 storage.resize_(size)
                 refill()
-            for tensor, alias in zip(tensors, aliases, strict=True):
-                tensor.data = alias
+                for tensor, alias in zip(tensors, aliases, strict=True):
+                    tensor.data = alias
+        except KeyboardInterrupt:
+            bring_back()
+            raise
 
     undo.callback(bring_back)
     for tensor in tensors:

@@ -28,9 +28,7 @@ from nancheck._diagnosis.traced_runner import TracedRunner
 from nancheck._diagnosis.tracer import NeedsOtherRanks
 from nancheck._diagnosis.weights import Weights
 from nancheck._faults import is_meant
-from nancheck._gradients import gradients_of
-from nancheck._hooks import captured
-from nancheck._hooks.threads import machine, traffic
+from nancheck._hooks.threads import traffic
 from nancheck._hooks.updates import ReplayReachedUpdate
 from nancheck._incident import NonFiniteError
 from nancheck._ops.table import read_stats
@@ -319,14 +317,6 @@ def _ask_adapters(watch: Watch, *, backward_of_round: int | None) -> None:
             raise Unavailable(why)
 
 
-def _gradients_in_the_way(parameters: list[Tensor]) -> list[Tensor]:
-    """None of which a CUDA graph may hold the address."""
-    gradients, update = gradients_of(parameters), machine.thread.update
-    if update is not None and update.adapter.frees_gradients:
-        gradients += update.adapter.gradients()[1]
-    return [] if captured.graphed else gradients
-
-
 def _has_nan(arguments: Any) -> bool:
     return any(
         math.isnan(leaf) if isinstance(leaf, float) else not np.isfinite(leaf).all()
@@ -357,14 +347,9 @@ def replaying(
         for watch in (watch for watch in models if not watch.closed):
             watch.refresh()  # modules that were added since the last sweep get their names
         random = recording.random_state(quick=False)
-        parameters = [p for w in models for p in w.trained_parameters() if p.grad is not None]
-        gradients = _gradients_in_the_way(parameters)
+        if recording.ready_gradients is not None:
+            park(*recording.ready_gradients, sandbox)
         sandbox.isolate(models.values(), recording.snapshots.values(), random)
-        for parameter in parameters:
-            sandbox.guard_leaf(parameter)
-        park(gradients, sandbox)
-        for parameter in parameters:  # the replay's own make way for them again
-            sandbox.callback(setattr, parameter, "grad", None)
         replay = Replay(recording, sandbox, scale)
         sandbox.callback(replay.tracer.places.end)
         sandbox.callback(replay.errors.clear)  # their tracebacks hold the replay's tensors

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from functools import partial
 from itertools import chain
 from math import inf, nan
 from typing import TypeVar
@@ -273,18 +274,18 @@ def _gradient_origin(recording: Recording, harm: Harm) -> Origin | None:
         if harm.is_saved:
             harm.parameters = [parameter for parameter in harm.checked if id(parameter) in spoiled]
             shared = True
-        # A clip spreads the harm to all gradients.
-        may_spread = replay.left_out_clip or not recording.outside
-        agrees = spoiled.keys() <= live if may_spread else spoiled.keys() == live
+        agrees = spoiled.keys() <= live if replay.left_out_clip else spoiled.keys() == live
         return origins if origins and (shared or replay.in_gradients or agrees) else None
 
-    def prepare(replay: Replay) -> None:
-        replay.clipped = [] if harm.is_saved else harm.checked
+    def spare_the_clip(replay: Replay) -> None:
+        replay.clipped = harm.checked
 
-    entries = recording.tape.entries
-    return culprit(
-        replay_and_read(recording, entries, origins_in, leaves=harm.checked, prepare=prepare)
-    )
+    def read_without_clip(replay: Replay) -> list[Origin] | None:
+        return origins_in(replay) or ([] if replay.left_out_clip else None)
+
+    find = partial(replay_and_read, recording, recording.tape.entries, leaves=harm.checked)
+    origins = [] if harm.is_saved else find(read_without_clip, prepare=spare_the_clip)
+    return culprit(origins or find(origins_in))
 
 
 def origin_at_lowest_scale(recording: Recording, parameters: list[Tensor]) -> Origin | None:

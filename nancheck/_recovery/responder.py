@@ -2,10 +2,13 @@
 
 import re
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
+
+from torch import Tensor
 
 from nancheck import _faults, _log
 from nancheck._capture.recording import Recording, notes_of
@@ -90,11 +93,15 @@ class Responder(Guard):
     def respond(self, verdict: Verdict) -> Outcome:
         for watch, step in verdict.steps.items() if verdict.skipped else ():
             watch.listener.keep_skip(step, notes_of(verdict.recording))
-        if verdict.spiked is not None and not verdict.tally.harmed:
-            return skip_spike(verdict, verdict.spiked)
-        if not verdict.tally.harmed:
+        if verdict.spiked is None and not verdict.tally.harmed:
             self._prepare_for_trouble(verdict)
             return Outcome()
+        with _offering_gradients(verdict):
+            if verdict.spiked is not None and not verdict.tally.harmed:
+                return skip_spike(verdict, verdict.spiked)
+            return self._respond_to_harm(verdict)
+
+    def _respond_to_harm(self, verdict: Verdict) -> Outcome:
         if verdict.team is None and verdict.recording is not None and verdict.recording.reported:
             return let_through(verdict.steps)  # it follows from what was warned of earlier
         symptoms: list[Hashable] = []
@@ -211,6 +218,29 @@ class Responder(Guard):
         if harm.sign in (*_OFTEN_HARMLESS, Sign.SKIP):
             return None
         return Finding(None, notes=["nancheck failed to diagnose it"])
+
+
+@contextmanager
+def _offering_gradients(verdict: Verdict) -> Iterator[None]:
+    """To `parking.py`. Those that outlive a step were in its peak, and may be in a CUDA graph."""
+    if verdict.recording is None or verdict.ending is not Ending.UPDATE:
+        yield
+        return
+    recording = notes_of(verdict.recording)
+    recording.ready_gradients = _new_gradients(verdict)
+    try:
+        yield
+    finally:
+        recording.ready_gradients = None
+
+
+@contained("looking at a harm")
+def _new_gradients(verdict: Verdict) -> tuple[list[Tensor], list[Tensor]]:
+    watches = (watch for watch in verdict.steps if not watch.kept_gradients)
+    trained = {id(p): p for watch in watches for p in watch.trained_parameters()}
+    adapter = verdict.adapter
+    others = adapter.gradients()[1] if adapter and adapter.frees_gradients else []
+    return [p for p in trained.values() if p.grad is not None], others
 
 
 @contained("looking at a harm")

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
+from nancheck._incident import NonFiniteError
 from nancheck._step.state import Ending, Gated, Outcome, Reading, Run, Sealed, Step
 
 _MAX_UNREAD_CALLS = 64
@@ -70,9 +71,9 @@ class Queue:
                     return
                 try:
                     self._read(reading)
-                except Exception:
+                except NonFiniteError:
                     # Had it been read at once, the later ones would not have run to raise again.
-                    with suppress(Exception):
+                    with suppress(NonFiniteError):
                         self.read_calls(wait=True, settles=False)
                     raise
 

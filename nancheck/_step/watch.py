@@ -101,6 +101,7 @@ class Watch(Run):
         self._has_met_callers = self.has_engine = self.has_compared_obstacles = False
         self.probed: list[weakref.ref[nn.Module]] = []
         self.links_inside = False  # code outside has used a tensor from a module's inside
+        self.kept_gradients = True  # from before the step, as a sample of its modules shows
         self.lag = settings.lag
         self.latch: Tensor | None = None  # for a captured step, which can allocate none
         self.scales = deque[tuple[int, float]](maxlen=min(self.lag, 2**16) + 2)  # by round
@@ -287,6 +288,8 @@ class Watch(Run):
         self._parts = {key: part for key, part in self._parts.items() if key in self._names}
         attributes = (value for module in modules for value in vars(module).values())
         self.generators = [value for value in attributes if type(value) is torch.Generator]
+        trained = [m for m in modules if any(p.requires_grad for p in m.parameters(False))]
+        self._sample = list(map(weakref.ref, trained[:: len(trained) // 4 + 1]))
         self.is_trainable = any(parameter.requires_grad for parameter in parameters)
         self.devices = _inventory.accelerators(parameter.device for parameter in parameters)
         for optimizer in _keys_of(self._uses):
@@ -343,6 +346,11 @@ class Watch(Run):
 
     def clear_stale_gradients(self) -> None:
         self.listener.begin_step(self)
+        self.kept_gradients = False
+        for reference in self._sample:
+            if (module := reference()) is not None:
+                for weight in _torch.own_parameters(module).values():
+                    self.kept_gradients |= weight is not None and weight.grad is not None
 
     def note_clip(self, covered: Sequence[Tensor], norm: Tensor, limit: float) -> None:
         self.clips.note(covered, norm, limit, self.backwards)
