@@ -353,7 +353,17 @@ def buffers_of(module: nn.Module) -> dict[str, Tensor | None]:
 buffers_and_children: Callable[[nn.Module], tuple[Any, Any]] = attrgetter("_buffers", "_modules")
 
 
-own_parameters: Callable[[nn.Module], dict[str, Any]] = attrgetter("_parameters")
+def own_parameters(module: nn.Module) -> dict[str, Any]:
+    return module._parameters
+
+
+parameter_table = attrgetter("_parameters")  # the same with no Python call, but Dynamo refuses it
+
+
+def parameters_among(attributes: dict[str, Any]) -> dict[str, Any]:
+    """Those of a module with this `__dict__`. A scripted one's are left out."""
+    parameters = attributes.get("_parameters")
+    return parameters if isinstance(parameters, dict) else {}
 
 
 def is_initialized(module: nn.Module) -> bool:
@@ -369,7 +379,7 @@ def unwrap_compiled(module: nn.Module) -> nn.Module | None:
 # Tracing and compilation
 
 _NO_HOOK = -1
-_jit_trace = _private("_C._get_tracing_state", _TRANSFORMS, _never)
+jit_trace = _private("_C._get_tracing_state", _TRANSFORMS, _never)
 _is_fx_tracing = _private("fx._symbolic_trace.is_fx_symbolic_tracing", _TRANSFORMS, _never)
 _MODULE_CALL = nn.Module.__call__  # which fx replaces while it traces
 _COMPILER = vars(torch.compiler)  # `is_compiling` takes two calls to read its flag
@@ -386,7 +396,7 @@ def is_tracing() -> bool:
         torch.compiler.is_dynamo_compiling()
         or _COMPILER.get("_is_compiling_flag")
         or in_func_transform()
-        or _jit_trace() is not None
+        or jit_trace() is not None
         or (nn.Module.__call__ is not _MODULE_CALL and _is_fx_tracing())
         or (_TRANSFORMS not in lost and (_dispatch_mode(_FAKE) or _dispatch_mode(_PROXY)))
         or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())

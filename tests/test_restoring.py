@@ -5,7 +5,7 @@ import copy
 import numpy as np
 import pytest
 import torch
-from loops import NAN, Net, sgd, step, watch
+from loops import NAN, Net, Trap, sgd, step, watch
 from torch import nn
 
 import nancheck
@@ -291,3 +291,87 @@ def test_upkeep_of_the_weights_takes_no_snapshot_each_time(period):
         for parameter in model.parameters() if number % period == 0 else ():
             parameter.data.mul_(0.99)
     assert f"rolled back to before step {1 + period}" in str(monitor.incidents[0])
+
+
+def skip_one_step(model, forward=None, spoils="input"):
+    """Two good steps, and a bad one. Return the monitor."""
+    optimizer, monitor = sgd(model), watch(model, on_incident="skip")
+    for index in range(3):
+        data = {"input": torch.randn(8, 4), "target": torch.randn(8, 4)}
+        data[spoils][3, 1] = torch.nan if index == 2 else 0.5
+        optimizer.zero_grad()
+        ((forward or model)(data["input"]) - data["target"]).square().mean().backward()
+        optimizer.step()
+    return monitor
+
+
+@pytest.mark.parametrize("calls", ["b", "bo", "ob", "bb"])
+def test_buffers_that_are_lent_to_the_model_stay_the_callers(calls):
+    model, before = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)), []
+    own = dict(model.named_buffers())
+    lent = [{name: buffer.clone() for name, buffer in own.items()} for _ in calls]
+    buffers = [buffer for some in (own, *lent) for buffer in some.values()]
+
+    def forward(x):
+        before[:] = [buffer.clone() for buffer in buffers]
+        given = (some if call == "b" else None for call, some in zip(calls, lent, strict=True))
+        return sum(torch.func.functional_call(model, b, x) if b else model(x) for b in given)
+
+    assert len(skip_one_step(model, forward).incidents) == 1
+    assert all(buffer is own[name] for name, buffer in model.named_buffers())
+    assert all(map(torch.equal, buffers, before))
+
+
+class Centring(nn.Module):
+    def __init__(self, update):
+        super().__init__()
+        self.mean, self.size, self.update = torch.zeros(4), 1.0, update
+        self.weight = nn.Parameter(torch.ones(4))
+
+    def forward(self, x):
+        with torch.no_grad():
+            self.update(self, x)
+        return (x - self.mean) * self.weight / self.size
+
+
+def test_a_nan_that_passes_through_a_float_is_followed_and_put_back():
+    def update(module, x):
+        module.size = 0.9 * module.size + 0.1 * x.abs().mean().item()
+
+    (incident,) = skip_one_step(model := Centring(update)).incidents
+    assert (incident.phase, incident.samples) == ("input", (3,)) and model.size > 0
+
+
+def test_a_nan_that_is_written_into_an_attribute_is_not_called_skipped():
+    with pytest.raises(nancheck.NonFiniteError, match="NaN is left in the attribute `mean`"):
+        skip_one_step(Centring(lambda module, x: module.mean.lerp_(x.mean(0), 0.1)))
+
+
+def test_a_nan_in_an_attribute_that_each_step_overwrites_does_no_harm():
+    monitor = skip_one_step(Centring(lambda module, x: module.mean.copy_(x.mean(0))))
+    assert "the step was skipped" in str(monitor.incidents[0])
+
+
+@pytest.mark.parametrize(
+    "update",
+    [
+        lambda module, x: module.weight.clamp_(max=0.9),
+        lambda module, x: setattr(module.weight, "data", module.weight / 2),
+        lambda module, x: setattr(module, "weight", nn.Parameter(module.weight / 2)),
+    ],
+)
+def test_what_forward_writes_to_a_weight_is_said_to_stay(update):
+    model = nn.Sequential(nn.Linear(4, 4), Centring(update))
+    (incident,) = skip_one_step(model, spoils="target").incidents
+    assert "what the step itself wrote to `1.weight` stays" in str(incident)
+
+
+def test_a_first_pass_without_gradients_is_not_taken_for_bad_data():
+    model = nn.Sequential(nn.Linear(4, 4), Trap())
+    optimizer, monitor = sgd(model), watch(model, on_incident="skip")
+    for armed in (False, True):
+        model[1].armed = armed
+        with torch.no_grad():
+            guess = model(batch := torch.randn(8, 4))
+        step(model, optimizer, batch + guess)
+    assert [(i.phase, i.op) for i in monitor.incidents][-1] == ("forward", "log")

@@ -522,6 +522,15 @@ def test_steps_are_counted_when_another_model_takes_the_gradients():
     assert where(monitor) == (3, *IN_TRAP)
 
 
+def test_an_optimizer_for_new_weights_begins_a_step():
+    monitor = watch(model := Net())
+    for index in range(3):
+        model.load_state_dict({k: v.clone() for k, v in model.state_dict().items()}, assign=True)
+        model.blocks[1].trap.armed = index == 2
+        step(model, sgd(model))
+    assert where(monitor) == (2, *IN_TRAP)
+
+
 def test_autograd_grad_with_an_update_by_hand():
     model = Net()
     parameters, monitor = list(model.parameters()), watch(model)

@@ -255,3 +255,19 @@ def test_calling_ten_times_as_many_parts_takes_ten_times_the_calls():
         return len(events)
 
     assert calls(200) < 13 * calls(20)
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit.trace")
+def test_a_trace_may_begin_just_before_the_notes_after_a_step_end():
+    class Residual(nn.Linear):
+        def forward(self, x):
+            hidden = super().forward(x).relu()
+            return x + hidden
+
+    for calls in range(490, 514, 2):
+        model, batch = nn.Sequential(Residual(4, 4)), torch.randn(8, 4)
+        with watch(model):
+            step(model, sgd(model))
+            for _ in range(calls):
+                batch.sum()
+            assert torch.equal(torch.jit.trace(model, batch)(batch), model(batch))

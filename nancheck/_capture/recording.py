@@ -42,6 +42,8 @@ class Recording(Step):
         # No method, which would leave every step to the garbage collector.
         self.is_buffer = partial(_is_buffer, self.snapshots)
         self.tape = Tape(watch.settings.replay_bytes, self.is_buffer)
+        # What a replay has seen forward write to, and of which there is no copy. By name.
+        self.written: dict[Watch, dict[str, Tensor]] = {}
         self.preludes: list[Recording] = []  # the notes of code before the model
 
     def follow(self, prelude: "Recording") -> None:
@@ -176,7 +178,7 @@ class Recording(Step):
         self.log.clear()
         self.preludes.clear()
         self.snapshots.clear()
-        self.outsiders, self.outsiders_in_step = {}, set()
+        self.outsiders, self.outsiders_in_step, self.written = {}, set(), {}
 
 
 def notes_of(step: Step | None) -> Recording:

@@ -353,4 +353,16 @@ def replaying(
         replay = Replay(recording, sandbox, scale)
         sandbox.callback(replay.tracer.places.end)
         sandbox.callback(replay.errors.clear)  # their tracebacks hold the replay's tensors
-        yield replay
+        try:
+            yield replay
+        finally:
+            for watch in models:
+                recording.written.setdefault(watch, {}).update(_written_in(watch, replay))
+
+
+def _written_in(watch: Watch, replay: Replay) -> Iterator[tuple[str, Tensor]]:
+    copied = {id(tensor) for tensor, _ in replay.recording.buffers_before(watch)}
+    for prefix, module in watch.named_modules():
+        for name, tensor in replay.sandbox.written_in(module):
+            if id(tensor) not in copied:
+                yield f"{prefix}.{name}".lstrip("."), tensor

@@ -29,6 +29,7 @@ from nancheck._step.watch import active_watches
 Maker = TypeVar("Maker")
 
 _MAX_OBJECTS = 50_000
+_OVERWRITES = ("copy", "fill", "zero", "index_put", "index_copy", "scatter", "masked_fill")
 _SCALARS = (bool, int, float, str, type(None))
 
 
@@ -62,7 +63,9 @@ class Sandbox(ExitStack):
         self._real: dict[int, dict[str, Any]] = {}  # by id: a metric's hash follows its state
         self._stand_ins: dict[int, Tensor] = {}
         self._successors: dict[int, Tensor | None] = {}
-        self._guarded: set[int] = set()
+        self._guarded: dict[int, UntypedStorage | None] = {}  # each leaf's memory, by its id
+        self._written: set[UntypedStorage | None] = set()
+        self._updated: set[UntypedStorage | None] = set()  # written, from what they held before
         self.scratch: set[UntypedStorage | None] = set()  # memory that only the replay has
         self.callback(delattr, self, "_copier")  # a cycle, which would keep the replay's tensors
 
@@ -129,7 +132,7 @@ class Sandbox(ExitStack):
         """Set aside its gradient, and the hooks that would pass a new one on to an optimizer."""
         if id(leaf) in self._guarded or torch.nn.parameter.is_lazy(leaf):
             return
-        self._guarded.add(id(leaf))
+        self._guarded[id(leaf)] = storage_of(leaf)
         hooks = _torch.accumulation_hooks(leaf)
         self.callback(hooks.update, dict(hooks))
         self.callback(setattr, leaf, "grad", leaf.grad)
@@ -141,10 +144,28 @@ class Sandbox(ExitStack):
         hooks.clear()
         leaf.grad = None
 
-    def guard_write(self, tensor: Tensor) -> None:
+    def guard_write(self, tensor: Tensor, *, overwrites: bool) -> None:
         if storage_of(tensor) not in self.scratch:
+            if not overwrites and storage_of(tensor) not in self._written:
+                self._updated.add(storage_of(tensor))
+            self._written.add(storage_of(tensor))
             version = _torch.version(tensor)
             self.callback(_restore_values, tensor, tensor.data, tensor.clone(), version)
+
+    def written_in(self, module: nn.Module) -> Iterator[tuple[str, Tensor]]:
+        """Its live parameters and attributes that the replay has changed so far.
+
+        An attribute that it only overwrites, such as a cache, carries nothing into the next step.
+        """
+        real, now = self._real.get(id(module), {}), _torch.own_parameters(module)
+        for name, live in _torch.parameters_among(real).items():
+            if id(live) in self._guarded and id(live) not in self._stand_ins and is_plain(live):
+                again, memory = dict.get(now, name), self._guarded[id(live)]
+                if again is None or storage_of(again) is not memory or memory in self._written:
+                    yield name, live
+        for name, value in real.items():
+            if type(value) is Tensor and is_plain(value) and storage_of(value) in self._updated:
+                yield name, value
 
     def guard_generator(self, generator: torch.Generator) -> None:
         self.callback(generator.set_state, generator.get_state())
@@ -220,7 +241,8 @@ class Guarding(_torch.DispatchMode, Generic[Maker]):
                 self._sandbox.guard_leaf(tensor)
         for tensor in invocation.written:
             if not self.was_made_here(tensor):
-                self._sandbox.guard_write(tensor)
+                overwrites = invocation.name in _OVERWRITES or "out" in invocation.kwargs
+                self._sandbox.guard_write(tensor, overwrites=overwrites)
 
     def _note_made(self, outputs: list[Tensor], invocation: Invocation, maker: Maker) -> None:
         if invocation.only_views():

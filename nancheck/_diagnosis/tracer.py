@@ -61,6 +61,7 @@ class Tracer(Guarding[Place]):
         self.makers = Makers(self.given, self.state)
         self.random: CompiledRandom | None = None
         self._paused = False
+        self._read_out: Origin | None = None  # of the last non-finite number that Python got
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -152,6 +153,8 @@ class Tracer(Guarding[Place]):
         else:
             for tensor in invocation.written:
                 self.taints.clear(tensor)
+        if isinstance(result, float) and causes and not causes[0].deliberate:
+            self._read_out = causes[0]
         if spoiled or causes:
             pairs = zip(outputs, operands, strict=True)
             self._after(place, causes, [t if o.stats.nonfinite else None for t, o in pairs])
@@ -206,7 +209,10 @@ class Tracer(Guarding[Place]):
 
     def _constant_of(self, place: Place, forward: Place | None) -> Origin | None:
         scalars = [value for value in place.scalars if not math.isfinite(value)]
-        if not scalars or place.op in _masks.ARITHMETIC:
+        is_arithmetic = place.op in _masks.ARITHMETIC
+        if scalars and self._read_out and (is_arithmetic or any(map(math.isnan, scalars))):
+            return self._read_out
+        if not scalars or is_arithmetic:
             return None
         values = operands_of([torch.tensor(scalars, device="cpu")])[0]
         if self.takes_python_data:

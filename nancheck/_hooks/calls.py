@@ -97,6 +97,9 @@ def _stands_aside(probe: Probe, module: nn.Module) -> bool:
     if _torch.is_tracing():
         if _torch.is_capturing() and torch.is_grad_enabled():
             captured.call_begins(probe.watches)
+        if _torch.jit_trace() is not None and machine.open_step() is None:
+            attention.calls_left = 0  # a mode that left half-way would rename the trace's values
+            hide_mode()
         return True
     if traffic.calls and module is not probe.watches[-1].model:
         for call in list(traffic.calls.values()):
@@ -175,6 +178,9 @@ def _begin(
         return None
     call.after_backward, call.random = recording.stage is Stage.BACKWARD, recording.random_state()
     call.borrows_weights = _in_functional_call()
+    for snapshot in filter(None, recording.snapshots.values()):
+        if call.borrows_weights or snapshot.swapped is not None:
+            snapshot.note_swaps()
     call.is_compiled = through_wrapper or probe.compiled is not None
     call.is_alone = not training and recording is not machine.open_step()
     if not recording.tape.freeze_data(call, args, kwargs, recording.buffer_ids()):

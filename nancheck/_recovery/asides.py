@@ -32,13 +32,17 @@ def report_refusal(harm: Harm, finding: Finding) -> Incident:
 
 @contained("warning of an output")
 def note_side_output(harm: Harm, finding: Finding) -> None:
-    """If a later step reads it after all, this finding is that step's."""
     watch = next(iter(harm.steps))
     guard: Guard = watch.listener
     incident = build_incident(harm, finding, watch)
     if (cause := ("side output", cause_of(incident))) not in guard.causes:
         guard.causes.add(cause)
         guard.measures.warn(str(incident).replace("error", "warning", 1))
+
+
+@contained("noting an output")
+def remember_output(harm: Harm, finding: Finding) -> None:
+    """If a later step reads it, this finding is that step's."""
     tensor = None if harm.value is None else notes_of(harm.recording).tape.tensor_of(harm.value)
     if tensor is not None and (prelude := attention.notes()) is not None:
         prelude.explain(tensor, harm.value.source, finding)

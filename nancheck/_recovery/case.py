@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any, cast
 
 from nancheck import _faults
+from nancheck._capture.recording import notes_of
 from nancheck._diagnosis.finding import Finding
 from nancheck._faults import contained
 from nancheck._hooks.threads import thread
@@ -279,7 +280,8 @@ class Case:
 
 def _restored(harm: Harm, watch: Watch, buffers: bool) -> Restored:
     earlier_updates = watch.updated_step == harm.steps[watch]
-    return Restored(buffers, earlier_updates, bool(find_damage(watch.parameters(), ())))
+    written = {} if harm.recording is None else notes_of(harm.recording).written.get(watch, {})
+    return Restored(buffers, earlier_updates, bool(find_damage(watch.parameters(), ())), [*written])
 
 
 def with_others(judged: Verdict | Harm) -> dict[Watch, int]:

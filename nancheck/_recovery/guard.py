@@ -1,5 +1,6 @@
 """One model's policy, what has happened under it, and what it can put back."""
 
+import math
 import weakref
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -103,7 +104,7 @@ class Guard:
         while self.to_reset:
             reference, name = self.to_reset.pop()
             attributes = {} if (module := reference()) is None else vars(module)
-            if holds_nan(tensors_in(attributes.get(name))):
+            if _is_spoiled(attributes.get(name)):
                 attributes[name] = None
 
     def clear_stale_gradients(self) -> None:
@@ -145,13 +146,17 @@ def _restore_attributes(recording: Recording) -> None:
     for module, saved in earliest.items():
         for name, old in saved.items() if isinstance(saved, dict) else ():
             new = vars(module).get(name, old)
-            if new is old or not holds_nan(tensors_in(new)) or holds_nan(tensors_in(old)):
+            if new is old or not _is_spoiled(new) or _is_spoiled(old):
                 continue
             if old is not None:
                 vars(module)[name] = old
             else:
                 guard: Guard = next(iter(recording.snapshots)).listener
                 guard.to_reset.append((weakref.ref(module), name))
+
+
+def _is_spoiled(value: object) -> bool:
+    return math.isnan(value) if isinstance(value, float) else holds_nan(tensors_in(value))
 
 
 @contained("looking for damage")
@@ -190,6 +195,9 @@ def what_is_left(
         return f"NaN or inf is left in the buffer `{spoiled[0]}`"
     if lost := lost + ([] if before is None or rolled_back else before.lost):
         return f"it changed `{lost[0]}`, of which there was no copy"
+    for name, tensor in () if step is None else notes_of(step).written.get(watch, {}).items():
+        if not isinstance(tensor, nn.Parameter) and holds_nan([tensor]):
+            return f"NaN is left in the attribute `{name}`, which can be put back if it is a buffer"
     names = {} if watch.model is None else names_by_id(watch.model)
     for tensor, key, _ in _damaged_state(watch) if state or rolled_back else ():
         if key is not None or names.get(id(tensor)) not in watch.ledger.at_start:

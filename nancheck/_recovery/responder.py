@@ -18,14 +18,14 @@ from nancheck._diagnosis.finding import Finding
 from nancheck._faults import contained
 from nancheck._hooks.threads import machine
 from nancheck._incident import Incident, NonFiniteError
-from nancheck._recovery.asides import note_side_output, report_refusal
+from nancheck._recovery.asides import note_side_output, remember_output, report_refusal
 from nancheck._recovery.case import Case, let_through
 from nancheck._recovery.guard import Guard, restore_buffers
 from nancheck._recovery.joint_search import Found, joined, search_together
 from nancheck._recovery.policy import CANNOT_UNDO
 from nancheck._recovery.spikes import skip_spike
 from nancheck._step.damage import find_damage
-from nancheck._step.harm import Harm, Observation, Sign, Verdict
+from nancheck._step.harm import OUTPUT_SIGNS, Harm, Observation, Sign, Verdict
 from nancheck._step.state import Ending, Outcome
 from nancheck._step.watch import Watch
 
@@ -189,6 +189,8 @@ class Responder(Guard):
             if postponed is not None and harm.parameters:
                 return postponed
             finding = self._diagnose(harm)
+            if finding is not None and harm.sign in OUTPUT_SIGNS:
+                remember_output(harm, finding)
             if finding is not None and harm.sign is Sign.SIDE_OUTPUT:
                 note_side_output(harm, finding)
             elif finding is not None and not _awaits_its_step(harm, finding, verdict):

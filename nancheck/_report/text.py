@@ -40,6 +40,7 @@ class Restored(NamedTuple):
     buffers: bool
     earlier_updates_stay: bool
     weights_are_damaged: bool
+    written: list[str]  # parameters and attributes
 
 
 def build_incident(
@@ -263,6 +264,9 @@ def _fate_of_weights(harm: Harm, restored: Restored | None) -> str:
         return "; the weights had been moved earlier in this step"
     if restored is None or harm.sign in OUTPUT_SIGNS:
         return ""
+    if restored.written and not restored.earlier_updates_stay:
+        changed = say.listing([f"`{name}`" for name in restored.written])
+        return f"; the update was not applied, but what the step itself wrote to {changed} stays"
     if restored.earlier_updates_stay:
         return "; this update was not applied, but earlier ones of the step were"
     return (

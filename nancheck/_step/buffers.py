@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from nancheck._ops.pieces import is_plain
 from nancheck._ops.record import NAN
 from nancheck._ops.table import read_records
 
@@ -39,6 +40,17 @@ class Snapshot:
     large: Any = None  # what `LargeBuffers` needs to tell which of the others have changed
     lost: list[str] = field(default_factory=list)  # the names of those that did, with no copy
     at_the_end: list[Buffer] | None = None  # of a step that lags. The loop may cast the model next
+    # If `functional_call` has lent the model buffers: the others that it had during the step.
+    swapped: dict[int, tuple[Tensor, Tensor]] | None = None
+
+    def note_swaps(self) -> None:
+        """Those that are in the model now may be a caller's, so none is put back into it."""
+        self.swapped = self.swapped or {}
+        known = {id(buffer.tensor) for buffer in self.buffers} | self.swapped.keys()
+        known |= {id(buffer.tensor) for buffer in (self.large.buffers if self.large else ())}
+        for tensor in (buffer.tensor for buffer in self.source.all()):
+            if id(tensor) not in known and is_plain(tensor):
+                self.swapped[id(tensor)] = tensor, tensor.detach().clone()
 
     def copy_of(self, name: str) -> Tensor | None:
         pairs = zip(self.buffers, self.copies, strict=True)
@@ -61,7 +73,9 @@ class Snapshot:
             self._follow_casts(self.at_the_end)
         for buffer, copy in zip(self.buffers, self.copies, strict=True):
             overwrite(buffer.tensor, copy)
-        for buffer in self.buffers + self.vacancies:
+        for tensor, copy in (self.swapped or {}).values():
+            overwrite(tensor, copy)
+        for buffer in self.buffers + self.vacancies if self.swapped is None else ():
             buffer.put_back()
         for module in self.lazy:
             module.reset_running_stats()  # type: ignore[operator]

@@ -33,6 +33,7 @@ class StepCounter:
         again = weakref.ref(optimizer) in self._round or (
             fresh_gradients and not all(map(ids.isdisjoint, self._round_parameters))
         )
+        again |= fresh_gradients and None in map(weakref.ref.__call__, self._round)  # it is gone
         if not self.has_stepped:
             self.forget_manual_steps()
             self.has_stepped = again = True

@@ -349,7 +349,7 @@ class Watch(Run):
         self.kept_gradients = False
         for reference in self._sample:
             if (module := reference()) is not None:
-                for weight in _torch.own_parameters(module).values():
+                for weight in _torch.parameter_table(module).values():
                     self.kept_gradients |= weight is not None and weight.grad is not None
 
     def note_clip(self, covered: Sequence[Tensor], norm: Tensor, limit: float) -> None:
