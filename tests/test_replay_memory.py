@@ -68,6 +68,17 @@ def test_the_steps_gradients_make_way_and_come_back_as_they_were():
     assert run_bad_step(True) == (run_bad_step(False)[0], [0])
 
 
+def test_they_make_way_for_a_second_replay_too():
+    sizes, model = [], large(nn.Linear(1024, 1), Fn(bad_slope))
+    optimizer, scaler = sgd(model), torch.amp.GradScaler(here(), 1.0)
+    monitor = watch(model, on_incident="skip")
+    scaler.scale(model(torch.randn(8, 4)).sum()).backward()
+    memory = model[2].weight.grad.untyped_storage()
+    model.register_forward_hook(lambda *_: sizes.append(memory.nbytes()))
+    scaler.step(optimizer)
+    assert (monitor.incidents[0].op, sizes) == ("sqrt", [0, 0])
+
+
 HOLDERS = {
     "itself": lambda x: x,
     "alias": torch.Tensor.detach,

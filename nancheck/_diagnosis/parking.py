@@ -76,23 +76,28 @@ def _is_private(storage: UntypedStorage) -> bool:
 def _empty(
     storage: UntypedStorage, tensors: list[Tensor], refill: Callable[[], object], undo: ExitStack
 ) -> None:
-    size, aliases = storage.nbytes(), [tensor.data for tensor in tensors]
-
-    def bring_back() -> None:
-        try:
-            with _torch.unobserved():
-                storage.resize_(size)
-                refill()
-                for tensor, alias in zip(tensors, aliases, strict=True):
-                    tensor.data = alias
-        except KeyboardInterrupt:
-            bring_back()
-            raise
-
-    undo.callback(bring_back)
+    aliases = [(tensor, tensor.data) for tensor in tensors]
+    undo.callback(_bring_back, storage, storage.nbytes(), refill, aliases)
     for tensor in tensors:
         tensor.data = tensor.new_empty(0)
     storage.resize_(0)
+
+
+def _bring_back(
+    storage: UntypedStorage,
+    size: int,
+    refill: Callable[[], object],
+    aliases: list[tuple[Tensor, Tensor]],
+) -> None:
+    try:
+        with _torch.unobserved():
+            storage.resize_(size)
+            refill()
+            for tensor, alias in aliases:
+                tensor.data = alias
+    except KeyboardInterrupt:
+        _bring_back(storage, size, refill, aliases)
+        raise
 
 
 def _copy(storage: UntypedStorage) -> Callable[[], object]:
