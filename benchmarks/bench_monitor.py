@@ -6,6 +6,7 @@ from contextlib import contextmanager
 import pytest
 import torch
 from workloads import (
+    EVERY,
     Twins,
     check_answers,
     close,
@@ -30,7 +31,8 @@ SIDES = ("unwatched", "control", *EVERY_OF)
 def report_steps(race, *, watched, swept=0):
     race.microseconds("unwatched")
     race.ratio("control", "unwatched")
-    race.seconds["watched"] = with_sweeps(race.seconds["ordinary"], race.seconds["every=1"])
+    if "watched" not in race.seconds:
+        race.seconds["watched"] = with_sweeps(race.seconds["ordinary"], race.seconds["every=1"])
     race.ratio("watched", "unwatched", at_most=watched)
     race.ratio("every=1", "unwatched", at_most=swept)
 
@@ -60,19 +62,20 @@ def race_twins(race, workload, prepare, seconds):
         race.report(f"{name}: GB scanned", [read[name] / 1e9])
 
 
-def race_one_model(race, model, step, *, calls, seconds):
+def race_one_model(race, model, step, *, calls, seconds, every_of=EVERY_OF):
     """A monitor is installed for each watched turn, so the others run on a torch with no patch."""
     answers = []
 
     @contextmanager
     def turn(name):
-        every = EVERY_OF.get(name)
+        every = every_of.get(name)
         monitors = [nancheck.install(model, every=every, directory=None)] if every else []
         answers.extend(float(step()) for _ in range(2))
         yield
         close(monitors)
 
-    race.run(dict.fromkeys(SIDES, step), rounds=200, calls=calls, seconds=seconds, around=turn)
+    sides = dict.fromkeys(["unwatched", "control", *every_of], step)
+    race.run(sides, rounds=200, calls=calls, seconds=seconds, around=turn)
     assert set(answers) == {answers[0]}
 
 
@@ -105,7 +108,11 @@ def test_generate(race):
     def generate():
         return model.generate(prompt, do_sample=False, **options).sum()
 
-    race_one_model(race, model, generate, calls=1, seconds=35)
+    # A turn is long enough to hold a call that is recorded, and not only glanced at.
+    every_of = {"watched": EVERY, "every=1": 1}
+    race_one_model(
+        race, model, generate, calls=math.ceil(EVERY / tokens), seconds=330, every_of=every_of
+    )
     race.seconds = {name: [s / tokens for s in laps] for name, laps in race.seconds.items()}
     report_steps(race, watched=1.05)
 

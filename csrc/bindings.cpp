@@ -3,7 +3,6 @@
 #include <pybind11/stl.h>
 
 #include <algorithm>
-#include <atomic>
 #include <optional>
 #include <string>
 #include <vector>
@@ -13,6 +12,7 @@
 #include "cpu/scan.h"
 #include "cuda/launcher.h"
 #include "faults.h"
+#include "glances.h"
 #include "probes.h"
 #include "records.h"
 #include "tensors.h"
@@ -20,9 +20,6 @@
 
 namespace nancheck {
 namespace {
-
-// Below this a scan takes about a microsecond, and winning the GIL back can take milliseconds.
-constexpr int64_t kReleaseGilBytes = 64 * 1024;
 
 std::optional<Layout> readable_layout(py::handle tensor, dlpack::Device device) {
   return readable_layout_if(tensor, [device](const auto& found) { return found.device == device; });
@@ -38,23 +35,6 @@ std::vector<int64_t> unscalable(const py::sequence& tensors) {
     ++index;
   }
   return indices;
-}
-
-std::atomic<int64_t> bytes_read{0};
-
-int64_t count_bytes(const Layout* layouts, int64_t count) {
-  int64_t bytes = 0;
-  for (int64_t i = 0; i < count; ++i) bytes += layouts[i].bytes();
-  bytes_read.fetch_add(bytes, std::memory_order_relaxed);
-  return bytes;
-}
-
-template <class Work>
-void without_gil_if_long(const Layout* layouts, int64_t count, Work work) {
-  const int64_t bytes = count_bytes(layouts, count);
-  std::optional<py::gil_scoped_release> released;
-  if (bytes >= kReleaseGilBytes) released.emplace();
-  work();
 }
 
 py::object measure(py::handle tensor) {
@@ -288,6 +268,7 @@ PYBIND11_MODULE(_C, module) {
   define_faults(module);
   define_trees(module);
   define_records(module);
+  define_glances(module);
   define_probes(module);
   py::class_<Rows>(module, "Rows", py::module_local())
       .def(py::init<const py::buffer&>())

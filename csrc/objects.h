@@ -54,6 +54,18 @@ inline py::object id_of(py::handle value) { return owned(PyLong_FromVoidPtr(valu
 
 inline py::object weak(py::handle value) { return owned(PyWeakref_NewRef(value.ptr(), nullptr)); }
 
+// None if it is gone.
+inline py::object referent(py::handle reference) {
+#if PY_VERSION_HEX >= 0x030D0000
+  PyObject* value;
+  return checked(PyWeakref_GetRef(reference.ptr(), &value)) ? owned(value) : py::none();
+#else
+  PyObject* value = PyWeakref_GetObject(reference.ptr());
+  if (value == nullptr) throw py::error_already_set();
+  return shared(value);
+#endif
+}
+
 inline py::object vars(py::handle value) {
   return owned(PyObject_GenericGetDict(value.ptr(), nullptr));
 }

@@ -1,17 +1,20 @@
 #include "probes.h"
 
 #include "faults.h"
+#include "glances.h"
 #include "records.h"
+#include "this_thread.h"
 #include "trees.h"
 
 namespace nancheck {
 namespace {
 
 struct {
-  py::handle in_python, thread, runner_type, plain_call;
+  py::handle in_python, runner_type, plain_call, override, tables;
   py::handle backward_number, frame_callback;
   int64_t max_rewound = 0;
   Slot module, outermost, compiled, watches, spacing, is_among_few, is_stock, containers;
+  Slot routine;
   Slot call, log, visits, attributes, passes_by, wrapped, differentiable, side_inputs, reads_few;
   Slot part;
 } probes;
@@ -23,8 +26,15 @@ bool in_backward() { return integer(call(probes.backward_number)) != -1; }
 // The Python way keeps its work from Dynamo and from the user's dispatch modes.
 bool is_observed() { return has_dispatch_modes() || !call(probes.frame_callback).is_none(); }
 
-// Code that shares a module's __dict__ shares its probe, so `Module.__call__`'s frame is asked.
-bool is_being_called(py::handle module) {
+// Code that shares or copies a module's __dict__ shares its probe, so `Module.__call__`'s frame is
+// asked. That is slow, and needless while only the module and this call refer to either.
+bool is_being_called(py::handle probe, py::handle module) {
+  if (module.is_none()) return false;
+  if (Py_REFCNT(probe.ptr()) == 2) {
+    const py::object attributes = vars(module);
+    if (Py_REFCNT(attributes.ptr()) == 2 && find(attributes, probes.override).is(probe))
+      return true;
+  }
   PyObject* locals = PyEval_GetLocals();
   if (locals == nullptr) throw py::error_already_set();
   return PyDict_Check(locals) && find(locals, NAME("self")).is(module);
@@ -33,12 +43,19 @@ bool is_being_called(py::handle module) {
 // `Probe.attributes_of`.
 py::object attributes_of(py::handle probe, py::handle module) {
   if (is_true(probes.is_stock(probe))) return get(module, NAME("training"));
-  const py::object attributes = owned(PyDict_Copy(vars(module).ptr()));
-  for (const py::handle name : probes.containers(probe)) {
-    const py::object value = find(attributes, name);
-    if (value && (PyList_CheckExact(value.ptr()) || PyDict_CheckExact(value.ptr())) &&
-        static_cast<int64_t>(py::len(value)) <= probes.max_rewound) {
-      put(attributes, name, call_method(value, NAME("copy")));
+  const py::object all = vars(module);
+  const py::dict attributes;
+  PyObject *name, *value;
+  for (Py_ssize_t position = 0; PyDict_Next(all.ptr(), &position, &name, &value);) {
+    if (!checked(PySet_Contains(probes.tables.ptr(), name))) put(attributes, name, value);
+  }
+  const py::object containers = probes.containers(probe);
+  if (!is_true(containers)) return attributes;
+  for (const py::handle key : containers) {
+    const py::object items = find(attributes, key);
+    if (items && (PyList_CheckExact(items.ptr()) || PyDict_CheckExact(items.ptr())) &&
+        static_cast<int64_t>(py::len(items)) <= probes.max_rewound) {
+      put(attributes, key, call_method(items, NAME("copy")));
     }
   }
   return attributes;
@@ -81,9 +98,7 @@ void leave(py::handle runner, py::handle visit, py::handle output, int64_t spaci
 
 // `_stands_aside`, for the calls that come in numbers.
 bool stands_aside(py::handle watches) {
-  if (!in_backward() || is_true(get(probes.thread, NAME("replaying")))) {
-    return is_true(get(probes.thread, NAME("busy")));
-  }
+  if (this_thread[NAME("replaying")] || !in_backward()) return bool(this_thread[NAME("busy")]);
   for (const py::handle watch : watches) {
     const py::object step = get(watch, NAME("step"));
     if (!step.is_none()) count_gradient(get(step, NAME("log")));
@@ -95,18 +110,23 @@ py::object call_probe(py::handle probe, py::handle args, py::handle kwargs) {
   const auto in_python = [&] {
     return call_users(owned(PyMethod_New(probes.in_python.ptr(), probe.ptr())), args, kwargs);
   };
-  const py::object module = call(probes.module(probe)), watches = probes.watches(probe);
-  if (!is_being_called(module) || !is_true(watches)) return in_python();
+  const py::object module = referent(probes.module(probe));
+  if (!is_being_called(probe, module)) return in_python();
   const auto function = [&] {
     const py::object compiled = probes.compiled(probe);
     return compiled.is_none() ? get(module, probes.plain_call) : compiled;
   };
   const auto run = [&] { return call_users(function(), args, kwargs); };
 
-  const py::object runner = get(probes.thread, NAME("runner"));
-  if (runner.is_none()) {
+  if (is_glancing()) return run();
+  const py::object watches = probes.watches(probe);
+  if (!is_true(watches)) return in_python();
+  const py::object runner = this_thread[NAME("runner")];
+  if (!runner) {
     if (stands_aside(watches)) return run();
     const py::object named = kwargs ? shared(kwargs) : py::dict();
+    if (py::object output = glance_at(probes.routine(probe), function(), args, named))
+      return output;
     return call_users(probes.outermost(probe), pack(probe, module, function(), args, named), {});
   }
   if (!py::type::handle_of(runner).is(probes.runner_type) || !is_true(probes.passes_by(runner))) {
@@ -127,11 +147,15 @@ py::object call_probe(py::handle probe, py::handle args, py::handle kwargs) {
 }
 
 void take_over(py::handle probe, py::handle runner, py::handle thread, py::handle plain_call,
-               py::handle backward_number, py::handle frame_callback, int64_t max_rewound) {
+               py::handle override, py::handle tables, py::handle backward_number,
+               py::handle frame_callback, int64_t max_rewound) {
+  if (!PyFrozenSet_Check(tables.ptr())) throw py::type_error("expected a frozenset");
+  this_thread = ThisThread(thread);
   probes = {forever(probe.attr("__call__")),
-            forever(thread),
             forever(runner),
             forever(plain_call),
+            forever(override),
+            forever(tables),
             forever(backward_number),
             forever(frame_callback),
             max_rewound,
@@ -143,6 +167,7 @@ void take_over(py::handle probe, py::handle runner, py::handle thread, py::handl
             {probe, "is_among_few"},
             {probe, "_is_stock"},
             {probe, "_containers"},
+            {probe, "routine"},
             {runner, "call"},
             {runner, "log"},
             {runner, "visits"},

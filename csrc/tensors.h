@@ -1,6 +1,7 @@
 // What the module knows of torch's tensors, without torch's headers.
 #pragma once
 
+#include <atomic>
 #include <optional>
 
 #include "dlpack_abi.h"
@@ -65,6 +66,26 @@ std::optional<Layout> readable_layout_if(py::handle tensor, Wanted wanted) {
     if (!error.matches(PyExc_Exception)) throw;
     return std::nullopt;  // sparse, nested, meta and vmap tensors refuse to be described
   }
+}
+
+// Below this a scan takes about a microsecond, and winning the GIL back can take milliseconds.
+constexpr int64_t kReleaseGilBytes = 64 * 1024;
+
+inline std::atomic<int64_t> bytes_read{0};
+
+inline int64_t count_bytes(const Layout* layouts, int64_t count) {
+  int64_t bytes = 0;
+  for (int64_t i = 0; i < count; ++i) bytes += layouts[i].bytes();
+  bytes_read.fetch_add(bytes, std::memory_order_relaxed);
+  return bytes;
+}
+
+template <class Work>
+void without_gil_if_long(const Layout* layouts, int64_t count, Work work) {
+  const int64_t bytes = count_bytes(layouts, count);
+  std::optional<py::gil_scoped_release> released;
+  if (bytes >= kReleaseGilBytes) released.emplace();
+  work();
 }
 
 void define_tensors(py::module_& module);

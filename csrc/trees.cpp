@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <unordered_map>
 #include <unordered_set>
+#include <vector>
 
 #include "tensors.h"
 
@@ -25,7 +26,7 @@ struct Outline {
   }
 
   int64_t shape;
-  bool is_simple;  // an atom that can be shared, or an object that is no more than its `__dict__`
+  bool is_simple;  // an atom that can be shared, or no more than its `__dict__` and items
 };
 
 bool is_plain_atom(py::handle value) {
@@ -83,6 +84,7 @@ class DataCopier {
 
   py::object copy(py::handle value, int64_t depth, bool in_object) {
     if (is_plain_atom(value)) return shared(value);
+    if (std::count(atoms_.begin(), atoms_.end(), Py_TYPE(value.ptr()))) return shared(value);
     if (const auto done = done_.find(value.ptr()); done != done_.end()) return done->second;
     if (depth == trees.max_depth) return {};
     py::object result;
@@ -121,9 +123,9 @@ class DataCopier {
     const bool is_cache = in_object && count * size > small_bytes_;
     if ((count && !description.data) || (is_cache && !shares_) || !has_room(count * size))
       return {};
-    if (is_cache) return call_method(value, NAME("detach"));
+    if (is_cache) return get(value, NAME("data"));  // a third of the cost of `detach`
     if (count && !is_stored(value, description, extent * size)) return {};
-    return call_method(call_method(value, NAME("detach")), NAME("clone"));
+    return call_method(value, NAME("clone"));
   }
 
   py::object sequence(py::handle value, int64_t depth, bool in_object) {
@@ -153,7 +155,11 @@ class DataCopier {
   py::object object(py::handle value, int64_t depth, bool in_object) {
     const Outline outline(value);
     if (!outline.is_simple || ++objects_ > trees.max_objects) return {};
-    if (outline.shape == kAtom) return shared(value);
+    if (outline.shape == kAtom) {
+      atoms_.push_back(Py_TYPE(value.ptr()));
+      return shared(value);
+    }
+    if (outline.shape == kDict) return ordered_dict(value, depth, in_object);
     const py::object attributes = vars(value);
     if (!is_true(attributes)) return shared(value);
     // A class may have a `__new__` of the user's. The one type in C that comes here has none.
@@ -165,25 +171,27 @@ class DataCopier {
     return fill(vars(result), attributes, depth, is_inside) ? result : py::object();
   }
 
+  // Such as the output of an encoder in transformers.
+  py::object ordered_dict(py::handle value, int64_t depth, bool in_object) {
+    const py::object result =
+        owned(PyODict_Type.tp_new(Py_TYPE(value.ptr()), py::tuple().ptr(), nullptr));
+    done_[value.ptr()] = result;
+    for (const py::handle key : owned(PyODict_Type.tp_iter(value.ptr()))) {
+      const py::object child = find(value, key);
+      const py::object copied = child ? copy(child, depth, in_object) : child;
+      if (!copied) return {};
+      checked(PyODict_SetItem(result.ptr(), key.ptr(), copied.ptr()));
+    }
+    return fill(vars(result), vars(value), depth, in_object) ? result : py::object();
+  }
+
   const py::handle known_;
   const int64_t room_, small_bytes_;
   const bool shares_;
   int64_t objects_ = 0;
+  std::vector<PyTypeObject*> atoms_;
   std::unordered_map<PyObject*, py::object> done_;
 };
-
-py::object copy_data(py::handle args, py::handle kwargs, py::handle known, int64_t room,
-                     int64_t small_bytes, bool shares) {
-  try {
-    DataCopier copier(known, room, small_bytes, shares);
-    const py::object first = copier.copy(args, 0, false);
-    const py::object second = first ? copier.copy(kwargs, 0, false) : first;
-    if (second) return pack(pack(first, second), py::int_(copier.bytes));
-  } catch (py::error_already_set& error) {
-    if (!error.matches(PyExc_Exception)) throw;  // some tensors refuse to be described
-  }
-  return py::none();
-}
 
 // Compares addresses, and so reads none of the objects themselves.
 bool hold_just(const py::list& dicts, const py::list& values) {
@@ -218,6 +226,19 @@ py::list tensors_in(py::handle tree, bool objects, int64_t limit) {
     search.visit(tree, trees.max_depth);
   }
   return search.found;
+}
+
+py::object copy_data(py::handle args, py::handle kwargs, py::handle known, int64_t room,
+                     int64_t small_bytes, bool shares) {
+  try {
+    DataCopier copier(known, room, small_bytes, shares);
+    const py::object first = copier.copy(args, 0, false);
+    const py::object second = first ? copier.copy(kwargs, 0, false) : first;
+    if (second) return pack(pack(first, second), py::int_(copier.bytes));
+  } catch (py::error_already_set& error) {
+    if (!error.matches(PyExc_Exception)) throw;  // some tensors refuse to be described
+  }
+  return py::none();
 }
 
 void define_trees(py::module_& module) {

@@ -74,11 +74,24 @@ def take_over_records(
 ) -> None:
     """Replace `add_inputs` and `add_output` of the log's class, and the call of its hooks."""
 
+def attach_glances(routine: type, small_bytes: int, /) -> None: ...
+def allow_glances(routine: object, calls: int, /) -> None:
+    """On this thread, and in place of any that were allowed before."""
+
+def end_glances() -> None: ...
+def fingerprint(references: list[Any], containers: list[Any], /) -> int:
+    """It changes with the attributes of these modules, and the items of these lists and dicts."""
+
+def is_plainly_finite(tree: object, /) -> bool:
+    """Whether it has tensors, which `Rows` takes, with no NaN, inf, graph or float16."""
+
 def take_over_probes(
     probe: type,
     runner: type,
     thread: object,
     plain_call: str,
+    override: str,
+    tables: frozenset[str],
     backward_number: Callable[[], int],
     frame_callback: Callable[[], object],
     max_rewound: int,

@@ -29,7 +29,7 @@ from nancheck._hooks.calls import run_outermost
 from nancheck._hooks.function_mode import ModeHidden, hide_mode, show_mode
 from nancheck._hooks.noting import hold_writes
 from nancheck._hooks.probes import place_probes
-from nancheck._hooks.threads import machine, thread
+from nancheck._hooks.threads import end_glances, machine, thread
 from nancheck._incident import Incident
 from nancheck._measures.measures import Measures
 from nancheck._measures.summary import Summary
@@ -102,6 +102,7 @@ class Monitor:
             raise TypeError(
                 f"Monitor.tag: `ids` must be a sequence or a 1-D tensor; got {type(ids).__name__}"
             )
+        end_glances()  # they would leave the tags to a later call
         self._watch.tags = tags if isinstance(tags, Tensor) else tuple(tags)
 
     def engine(

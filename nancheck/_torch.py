@@ -176,7 +176,7 @@ next_node_number: Callable[[], int] = _private("autograd._get_sequence_nr", REPL
 node_number: Callable[[Any], int] = methodcaller("_sequence_nr")
 function_of: Callable[[Any], Any] = attrgetter("_forward_cls")  # of a Function's context
 backward_number: Callable[[], int] = _private("_C._current_graph_task_id", _BACKWARD, lambda: -1)
-_has_forward_mode = _private("_C._is_fwd_grad_enabled", "name custom Functions", lambda: True)
+has_forward_mode = _private("_C._is_fwd_grad_enabled", "name custom Functions", lambda: True)
 _saved_tensor_hooks = _private("_C._autograd._top_saved_tensors_default_hooks", REPLAY, _never)
 ENGINE_CODE = _code_of("autograd.graph._engine_run_backward", REPLAY)
 ROOT_GRADIENT_CODE = _code_of("autograd._make_grads", "find the loss in detect_anomaly")
@@ -201,7 +201,7 @@ def in_backward() -> bool:
 
 def in_function_forward() -> bool:
     """Only Function.apply and inference mode switch forward-mode differentiation off."""
-    return not _has_forward_mode() and not torch.is_inference_mode_enabled()
+    return not has_forward_mode() and not torch.is_inference_mode_enabled()
 
 
 def accumulation_hooks(tensor: Tensor) -> dict[Any, Any]:
@@ -333,7 +333,8 @@ STORAGE_TAGGERS = _private("serialization._package_registry", "notice torch.save
 forward_hooks: Callable[[nn.Module], Any] = attrgetter("_forward_pre_hooks", "_forward_hooks")
 
 
-MODULE_TABLES = frozenset(vars(nn.Module())) - {"training"}  # of parameters, hooks and so on
+# Of parameters, hooks and so on.
+MODULE_TABLES = frozenset([*vars(nn.Module()), CALL_OVERRIDE]) - {"training"}
 PLAIN_CALL = sys.intern("_call_impl")
 
 

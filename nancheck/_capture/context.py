@@ -2,9 +2,9 @@
 
 import ctypes
 import random
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -82,8 +82,18 @@ class RandomState:
             self._generators.append((generator, generator.get_state()))
         for device in devices:
             self._devices.append((device, torch.get_device_module(device).get_rng_state(device)))
-        self._python = _python_state()
-        self._numpy = (quick and _mersenne_bytes()) or np.random.get_state(legacy=False)
+        self._python = _PYTHONS_MEMORY.raw, _PYTHONS.gauss_next
+        self._numpy = _numpy_reader(quick)()
+
+    def readers(self) -> tuple[Callable[[], Any], ...]:
+        """They read the host's part of a quick state again, and run no Python."""
+        generators = (generator.get_state for generator, _ in self._generators)
+        return partial(bytes, _PYTHONS_MEMORY), _numpy_reader(True), *generators
+
+    def take_readings(self, readings: tuple[Any, ...]) -> None:
+        python, self._numpy, *states = readings
+        self._python = python, self._python[1]
+        self._generators = _matched(self._generators, states)
 
     def share_with(self, earlier: "RandomState") -> int:
         """Take its objects for the parts that are equal. Return the bytes of the others."""
@@ -92,7 +102,7 @@ class RandomState:
         if self._python == earlier._python:
             self._python = earlier._python
         else:
-            size += 40 * len(self._python[1])  # an int object, and the pointer to it
+            size += len(self._python[0])
         if isinstance(self._numpy, bytes) and self._numpy == earlier._numpy:
             self._numpy = earlier._numpy
         else:
@@ -102,7 +112,7 @@ class RandomState:
     def as_data(self) -> dict[str, Any]:
         """Of numpy, only its default generator is kept."""
         words = np.frombuffer(self._numpy, np.uint32) if isinstance(self._numpy, bytes) else None
-        version, python, spare = self._python
+        version, python, spare = _python_state(*self._python)
         return {
             "generators": [state for _, state in self._generators],
             "devices": [state for _, state in self._devices],
@@ -119,7 +129,8 @@ class RandomState:
         state._generators = _matched(state._generators, data["generators"])
         state._devices = _matched(state._devices, data["devices"])
         version, python, spare = data["python"]
-        state._python = version, tuple(python.tolist()), spare
+        (scratch := random.Random()).setstate((version, tuple(python.tolist()), spare))
+        state._python = _memory_of(scratch).raw, spare
         if data["numpy"] is not None:
             state._numpy = data["numpy"].astype(np.uint32).tobytes()
         return state
@@ -129,7 +140,7 @@ class RandomState:
             generator.set_state(state)
         for device, state in self._devices:
             torch.get_device_module(device).set_rng_state(state, device)
-        random.setstate(self._python)
+        random.setstate(_python_state(*self._python))
         if isinstance(self._numpy, bytes):
             words = np.frombuffer(self._numpy, np.uint32)
             np.random.set_state(("MT19937", words[:-1], int(words[-1]), 0, 0.0))
@@ -152,26 +163,26 @@ def _matched(current: list[tuple[Any, Any]], saved: list[Any]) -> list[tuple[Any
     return [(owner, state.cpu()) for (owner, now), state in pairs if state.shape == now.shape]
 
 
+def _memory_of(generator: random.Random) -> Any:
+    """A copy of it is much quicker than `getstate`, which makes 625 objects."""
+    size = random.Random.__mro__[1].__basicsize__ - object.__basicsize__
+    return (ctypes.c_char * size).from_address(id(generator) + object.__basicsize__)
+
+
 _PYTHONS: Any = random.getstate.__self__  # type: ignore[attr-defined]
-_PYTHONS_MEMORY = (
-    ctypes.c_char * (random.Random.__mro__[1].__basicsize__ - object.__basicsize__)
-).from_address(id(_PYTHONS) + object.__basicsize__)
-_last_python_state: list[tuple[object, Any]] = [(None, None)]
+_PYTHONS_MEMORY = _memory_of(_PYTHONS)
 
 
-def _python_state() -> Any:
-    """It takes 625 new objects, and most loops leave it as it is, which its memory shows."""
-    mark, (earlier, state) = (_PYTHONS_MEMORY.raw, _PYTHONS.gauss_next), _last_python_state[0]
-    if mark != earlier:
-        state = random.getstate()
-        if mark[0] == _PYTHONS_MEMORY.raw:  # or another thread has drawn meanwhile
-            _last_python_state[0] = mark, state
-    return state
+def _python_state(memory: bytes, spare: float | None) -> tuple[Any, ...]:
+    _memory_of(scratch := random.Random()).raw = memory
+    return *scratch.getstate()[:2], spare
 
 
-def _mersenne_bytes() -> bytes | None:
-    """The 624 words and the position, in 1 us; numpy's get_state takes 60."""
+def _numpy_reader(quick: bool) -> Callable[[], Any]:
+    """The 624 words and the position take 1 us; numpy's get_state takes 60."""
     generator = np.random.get_bit_generator()  # type: ignore[attr-defined]
-    if type(generator) is not np.random.MT19937:
-        return None
-    return _Mersenne.from_address(generator.ctypes.state_address).raw
+    if not quick or type(generator) is not np.random.MT19937:
+        return partial(np.random.get_state, legacy=False)
+    memory = _Mersenne.from_address(generator.ctypes.state_address)
+    memory.owner = generator  # type: ignore[attr-defined]
+    return partial(bytes, memory)

@@ -97,12 +97,13 @@ _slots_of: Callable[[type], tuple[types.MemberDescriptorType, ...]] = lru_cache(
 @lru_cache(1024)
 @_torch.never_compiled
 def _outline_of(kind: type) -> tuple[_Shape, bool]:
-    """For `csrc/trees.cpp`: the shape, and whether a copy shares it or is just its `__dict__`."""
+    """For `csrc/trees.cpp`: the shape, and whether it can share or copy one by itself."""
     if (shape := _shape_of(kind)) is _Shape.ATOM:
         return shape, kind not in (np.ndarray, *_DUPLICATED)
     is_special = _slots_of(kind) or issubclass(kind, (types.SimpleNamespace, *_DUPLICATED))
     is_special = is_special and kind is not types.SimpleNamespace
-    return shape, shape >= _Shape.DATACLASS and bool(kind.__dictoffset__) and not is_special
+    is_open = shape >= _Shape.DATACLASS or issubclass(kind, OrderedDict)
+    return shape, is_open and bool(kind.__dictoffset__) and not is_special
 
 
 def attributes_of(value: object) -> list[tuple[str, Any]]:

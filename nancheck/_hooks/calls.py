@@ -20,7 +20,7 @@ from nancheck._capture.recording import Recording, is_scalar
 from nancheck._capture.sites import locate
 from nancheck._capture.tape import Call, Kind
 from nancheck._faults import contained
-from nancheck._hooks import backward, captured, outsiders, refusals
+from nancheck._hooks import backward, captured, glances, outsiders, refusals
 from nancheck._hooks.attention import Start, attention
 from nancheck._hooks.clamps import run_recording_clamps
 from nancheck._hooks.function_mode import (
@@ -34,7 +34,7 @@ from nancheck._hooks.function_mode import (
 from nancheck._hooks.noting import hold_writes, is_loops_own_code, note_function
 from nancheck._hooks.probes import Probe, probe_of
 from nancheck._hooks.runner import Runner
-from nancheck._hooks.threads import machine, thread, traffic
+from nancheck._hooks.threads import end_glances, machine, thread, traffic
 from nancheck._ops import binary
 from nancheck._step.records import Visit
 from nancheck._step.state import Stage, Suspect
@@ -72,6 +72,8 @@ def run_outermost(
             traffic.leave()
         if begun is not None:
             _end(*begun, output)
+            if begun[1].call.is_alone:
+                glances.allow(probe, begun[1].call, (args, kwargs), output, _record_late)
         return output
     except BaseException as error:
         if begun is not None:
@@ -83,6 +85,25 @@ def run_outermost(
 
 
 _fail = contained("ending a call")(machine.call_fails)
+
+
+def _record_late(
+    probe: Probe, arguments: Any, mend: Callable[[Call], None], output: Any, error: Exception | None
+) -> None:
+    """A call that was only glanced at, and has ended."""
+    if _stands_aside(probe, module := probe.module()):
+        return
+    try:
+        begun = _begin(probe, module, arguments[0], arguments[1], False)
+    finally:
+        traffic.leave()
+    if begun is not None:
+        mend(call := begun[1].call)
+        if error is None:
+            _end(*begun, output)
+        else:
+            refusals.entry_raised(error, begun[0], call, arguments)
+            _fail(begun[0])
 
 
 @_torch.never_compiled
@@ -110,6 +131,7 @@ def _stands_aside(probe: Probe, module: nn.Module) -> bool:
 
 
 def begin_step(probe: Probe, module: nn.Module, training: bool, in_graph: bool) -> Recording:
+    end_glances()
     if machine.unread and not (training or module.training or machine.open_step()):
         for watch in probe.watches:  # validation must not run on a held step's buffers
             machine.settle(watch)

@@ -41,6 +41,7 @@ class Probe:
         "has_met_half",
         "is_among_few",
         "module",
+        "routine",
         "spacing",
         "watches",
     )
@@ -52,6 +53,7 @@ class Probe:
         self.compiled: Run | None = vars(module).get(_torch.CALL_OVERRIDE)
         self.spacing = 0  # for a block, one in how many has its gradient read; otherwise 0
         self.is_among_few = self.has_met_half = False
+        self.routine: Any = None  # see glances.py
         self.graph_key: Tensor | None = None  # set if compiled graphs record this module
         self._is_stock = type(module).__module__.startswith("torch.nn.")
         self._containers: list[str] = []
@@ -91,7 +93,8 @@ class Probe:
         """What a replay must rewind. Torch's own modules keep no state but `training`."""
         if self._is_stock:
             return module.training
-        attributes = vars(module).copy()
+        own = vars(module).copy().items()
+        attributes = {name: value for name, value in own if name not in _torch.MODULE_TABLES}
         for name in self._containers:
             value = attributes.get(name)
             if type(value) in (list, dict) and len(value) <= _MAX_REWOUND:  # type: ignore[arg-type]
@@ -110,6 +113,7 @@ class Probe:
     def attach(self, watch: Watch, *, spacing: int, is_root: bool) -> None:
         if watch not in self.watches:
             self.watches.append(watch)
+        self.routine = None
         self.spacing = spacing or self.spacing * (len(self.watches) > 1)
         self._record_in_graphs(bool(self.spacing) or is_root)
         own = () if self._is_stock else vars(self.module()).items()
@@ -137,6 +141,8 @@ if not binary.missing:
         Runner,
         thread,
         _torch.PLAIN_CALL,
+        _torch.CALL_OVERRIDE,
+        _torch.MODULE_TABLES,
         _torch.backward_number,
         _torch.frame_callback,
         _MAX_REWOUND,

@@ -7,7 +7,7 @@ their log directly, and the calls that checkpointing repeats there are known by 
 import os
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from nancheck import _torch
@@ -15,6 +15,7 @@ from nancheck._capture.recording import Recording
 from nancheck._hooks.attention import attention
 from nancheck._hooks.by_hand import Hold
 from nancheck._hooks.runner import Runner
+from nancheck._ops import binary
 from nancheck._step.gate import start_reading
 from nancheck._step.machine import Machine
 from nancheck._step.records import ModuleCall, RecordLog
@@ -38,7 +39,11 @@ def _new_recording(run: Run) -> Recording:
     return recording
 
 
+end_glances: Callable[[], object] = bool if binary.missing else binary.module.end_glances
+
+
 def forget_this_thread() -> None:
+    end_glances()
     vars(thread).clear()
     vars(machine.thread).clear()
     attention.calls_left = attention.stretches_left = 0
@@ -63,37 +68,38 @@ class _Traffic:
     """
 
     def __init__(self) -> None:
-        self._inside: set[int] = set()
+        self.inside: set[int] = set()
         self.calls: dict[int, ModuleCall] = {}  # the outermost ones, by thread
         self._open = threading.Event()
         self._open.set()
-        self._replay = threading.Lock()
+        self.replay = threading.Lock()
 
     def enter(self) -> None:
         me = threading.get_ident()
-        self._inside.add(me)
-        while self._replay.locked() and not self._open.is_set():
-            self._inside.discard(me)
+        self.inside.add(me)
+        while self.replay.locked() and not self._open.is_set():
+            self.inside.discard(me)
             opened = self._open.wait(_CALL_PATIENCE)
-            self._inside.add(me)
+            self.inside.add(me)
             if not opened:
                 return
 
     @_torch.never_compiled
     def leave(self) -> None:
-        self._inside.discard(me := threading.get_ident())
+        self.inside.discard(me := threading.get_ident())
         self.calls.pop(me, None)
 
     @contextmanager
     def stopped(self) -> Iterator[bool]:
         """Yields whether the other threads did stop."""
-        with self._replay:
+        with self.replay:
             self._open.clear()
+            end_glances()
             try:
                 me, deadline = {threading.get_ident()}, time.monotonic() + _REPLAY_PATIENCE
-                while self._inside.copy() - me and time.monotonic() < deadline:
+                while self.inside.copy() - me and time.monotonic() < deadline:
                     time.sleep(0.001)
-                yield not self._inside.copy() - me
+                yield not self.inside.copy() - me
             finally:
                 self._open.set()
 

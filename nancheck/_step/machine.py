@@ -108,7 +108,7 @@ class Machine(Generic[AnyStep]):
             run.part = run.parts_left[0][1] if is_due else None
         elif run.step is None:
             run.part = None
-            run.sweeping = run.calls_to_sweep <= 0 and not run.counter.has_stepped
+            run.sweeping = _is_call_a_sweep(run)
             run.calls_to_sweep += run.every * run.sweeping - share
             run.prepare(sweep=run.sweeping)
         step.runs.append(run)
@@ -135,6 +135,10 @@ class Machine(Generic[AnyStep]):
             self._end(step, Ending.CALL)
         elif step.log.table.is_on_host():
             self._end(step, Ending.PART, goes_on=True, stays=lambda suspect: suspect.is_loss)
+
+    def needs_no_record(self, run: Run) -> bool:
+        """Of a healthy call without gradients, if it is the next: it would join nothing."""
+        return not (self.unread or run.step or self.open_step() or _is_call_a_sweep(run))
 
     def call_fails(self, step: Step) -> None:
         if not step.calls:
@@ -540,6 +544,10 @@ class Machine(Generic[AnyStep]):
             raise outcome.error
         finally:
             del outcome  # or this frame and the error would keep each other alive
+
+
+def _is_call_a_sweep(run: Run) -> bool:
+    return run.calls_to_sweep <= 0 and not run.counter.has_stepped
 
 
 def _turns_of(update: Update) -> ExitStack:
