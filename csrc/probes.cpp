@@ -13,8 +13,7 @@ struct {
   py::handle in_python, runner_type, plain_call, override, tables;
   py::handle backward_number, frame_callback;
   int64_t max_rewound = 0;
-  Slot module, outermost, compiled, watches, spacing, is_among_few, is_stock, containers;
-  Slot routine;
+  Slot module, outermost, compiled, watches, spacing, is_among_few, is_stock, routine;
   Slot call, log, visits, attributes, passes_by, wrapped, differentiable, side_inputs, reads_few;
   Slot part;
 } probes;
@@ -47,16 +46,11 @@ py::object attributes_of(py::handle probe, py::handle module) {
   const py::dict attributes;
   PyObject *name, *value;
   for (Py_ssize_t position = 0; PyDict_Next(all.ptr(), &position, &name, &value);) {
-    if (!checked(PySet_Contains(probes.tables.ptr(), name))) put(attributes, name, value);
-  }
-  const py::object containers = probes.containers(probe);
-  if (!is_true(containers)) return attributes;
-  for (const py::handle key : containers) {
-    const py::object items = find(attributes, key);
-    if (items && (PyList_CheckExact(items.ptr()) || PyDict_CheckExact(items.ptr())) &&
-        static_cast<int64_t>(py::len(items)) <= probes.max_rewound) {
-      put(attributes, key, call_method(items, NAME("copy")));
-    }
+    if (checked(PySet_Contains(probes.tables.ptr(), name))) continue;
+    const py::object key = shared(name), own = shared(value);
+    const bool is_rewound = (PyList_CheckExact(value) || PyDict_CheckExact(value)) &&
+                            PyObject_Size(value) <= probes.max_rewound;
+    put(attributes, key, is_rewound ? call_method(own, NAME("copy")) : own);
   }
   return attributes;
 }
@@ -166,7 +160,6 @@ void take_over(py::handle probe, py::handle runner, py::handle thread, py::handl
             {probe, "spacing"},
             {probe, "is_among_few"},
             {probe, "_is_stock"},
-            {probe, "_containers"},
             {probe, "routine"},
             {runner, "call"},
             {runner, "log"},

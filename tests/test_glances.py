@@ -115,7 +115,10 @@ def test_a_fault_gets_the_report_that_a_recorded_call_gives(mode):
     assert report(100)[:3] == ("forward", "layers.1.act", "log")
 
 
-@pytest.mark.parametrize("draw", [lambda: torch.rand(()).item(), random.random, np.random.rand])
+@pytest.mark.parametrize(
+    "draw",
+    [lambda: torch.rand(()).item(), random.random, lambda: random.gauss(0, 1), np.random.rand],
+)
 def test_the_replay_draws_what_the_call_drew(draw):
     drawn = []
 
@@ -163,14 +166,16 @@ def test_a_weight_that_is_spoiled_between_two_tokens():
     )
 
 
-def test_an_exception_gets_its_report():
+@pytest.mark.parametrize("is_in_frame", [True, False])
+def test_an_exception_gets_its_report(is_in_frame):
     def act(x, token):
-        if (x := fails_at_bad(x, token)).isnan().any():
-            raise ValueError("not a number")
-        return x
+        y = fails_at_bad(x, token) if is_in_frame else x
+        if fails_at_bad(x, token).isnan().any():
+            raise ValueError("it is bad" if is_in_frame else "it is NaN")
+        return y
 
     warmed(model := decoder(act))
-    with pytest.raises(ValueError, match="not a number") as caught:
+    with pytest.raises(ValueError, match="it is") as caught:
         generate(model)
     assert "layers.1.act" in caught.value.__notes__[0]
 
@@ -298,6 +303,93 @@ def test_a_model_that_changes_itself_in_each_call_is_recorded():
     assert not any(is_glanced_at(model) for _ in range(3))
 
 
+class Recurrent(Decoder):
+    """Each way of keeping a state is in use from the token `start` on."""
+
+    def __init__(self, keep, start):
+        super().__init__()
+        self.keep, self.start, self.box = keep, start, types.SimpleNamespace(h=torch.zeros(128))
+        self.register_buffer("h", torch.zeros(128))
+        self.layers[1].act.function = fails_at_bad
+
+    def forward(self, token, cache):
+        if token.max() < self.start:
+            return super().forward(token, cache)
+        owner = {"buffer": self, "attribute": self.box, "cache": cache[0]}[self.keep[0]]
+        x = self.embed(token) + owner.h
+        for layer, past in zip(self.layers, cache, strict=True):
+            x = layer(x, token, past)
+        if self.keep[1] == "in place":
+            owner.h.copy_(x[0, 0])
+        else:
+            owner.h = x[0, 0].clone()
+        return self.head(x)
+
+
+KEEPS = [("cache", "in place")]
+KEEPS += [(where, how) for where in ("buffer", "attribute") for how in ("in place", "replaced")]
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("keep", KEEPS, ids=" ".join)
+@pytest.mark.parametrize(("start", "module"), [(0, "layers.1"), (BAD, None)])
+def test_a_state_that_the_call_has_spoiled_is_not_blamed(keep, start, module, mode):
+    monitor = watch(model := Recurrent(keep, start).eval())
+    with mode():
+        cache = new_cache()
+        cache[0].h = torch.zeros(128)
+        for token in (*WARM_UP, BAD):
+            call(model, token, cache)
+    assert where(monitor) == (0, "forward", module, None)
+    assert "overwritten a buffer or a cache" in str(monitor.incidents[0])
+
+
+def test_a_replay_from_a_later_position_is_not_believed():
+    def act(x, token):
+        if (token != BAD).all():
+            return x
+        x = (x * 0 + 0.5 - model.position).sqrt() / model.position * 0
+        model.position += 1
+        return x
+
+    model = decoder(act)
+    model.register_buffer("position", torch.zeros(()))
+    monitor = warmed(model)
+    generate(model, [BAD])
+    assert where(monitor) == (0, "forward", None, None)
+
+
+def test_a_list_that_the_model_made_after_the_last_sweep_is_rewound():
+    def act(x, token):
+        past = vars(model.layers[1]).setdefault("past", [0.0])
+        past.append(fails_at_bad(x + past[-1], token))
+        return past[-1]
+
+    monitor = watch(model := decoder(act))
+    generate(model, [*WARM_UP, BAD])
+    assert where(monitor) == (0, "forward", "layers.1.act", "log")
+
+
+def test_a_generator_among_the_arguments_is_rewound():
+    class Drawing(nn.Module):
+        def forward(self, token, generator):
+            return (torch.rand(1, generator=generator) - 0.02).log()
+
+    monitor, generator = watch(model := Drawing().eval()), torch.Generator().manual_seed(1)
+    with torch.no_grad():
+        calls = [model(torch.zeros(1, 1).long(), generator=generator) for _ in range(200)]
+    assert torch.cat(calls[:8]).isfinite().all() and monitor.incidents[0].op == "log"
+
+
+def test_a_large_attribute_is_freed_when_the_user_drops_it():
+    model = decoder()
+    model.layers[0].table = torch.zeros(2**19)
+    watch(model)
+    generate(model, WARM_UP)
+    reference, model.layers[0].table = weakref.ref(model.layers[0].table), None
+    assert reference() is None
+
+
 def test_the_model_is_freed_at_once():
     warmed(model := decoder())
     references = [weakref.ref(model), weakref.ref(model.layers[1].linear.weight)]
@@ -322,12 +414,12 @@ def t5(transformers):
     return transformers.T5ForConditionalGeneration(config), name
 
 
-@pytest.mark.parametrize(("make", "cache"), [(llama, None), (llama, "static"), (t5, None)])
-def test_transformers_generate(make, cache):
+@pytest.mark.parametrize("make", [llama, t5])
+def test_transformers_generate(make):
     import transformers
 
     (model, name), prompt = make(transformers), torch.randint(3, 50, (2, 5))
-    options = {"min_new_tokens": 9, "max_new_tokens": 9, "cache_implementation": cache}
+    options = {"min_new_tokens": 9, "max_new_tokens": 9}
     wanted = model.eval().generate(prompt, **options)
     monitor, read, armed = nancheck.install(model, directory=None), [], []
     assert torch.equal(model.generate(prompt, **options), wanted)

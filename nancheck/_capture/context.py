@@ -88,11 +88,11 @@ class RandomState:
     def readers(self) -> tuple[Callable[[], Any], ...]:
         """They read the host's part of a quick state again, and run no Python."""
         generators = (generator.get_state for generator, _ in self._generators)
-        return partial(bytes, _PYTHONS_MEMORY), _numpy_reader(True), *generators
+        python = partial(bytes, _PYTHONS_MEMORY), partial(getattr, _PYTHONS, "gauss_next")
+        return *python, _numpy_reader(True), *generators
 
     def take_readings(self, readings: tuple[Any, ...]) -> None:
-        python, self._numpy, *states = readings
-        self._python = python, self._python[1]
+        self._python, (self._numpy, *states) = readings[:2], readings[2:]
         self._generators = _matched(self._generators, states)
 
     def share_with(self, earlier: "RandomState") -> int:

@@ -88,19 +88,21 @@ class State(Value):
 class Given(Value):
     """A tensor from outside the tape. `source` is the entry that used it first."""
 
-    __slots__ = ("computed", "earlier", "is_leaf", "requires_grad", "tensor", "version")
+    __slots__ = ("computed", "earlier", "is_copy", "is_leaf", "requires_grad", "tensor", "version")
 
     def __init__(self, source: "Entry", tensor: Tensor, computed: bool) -> None:
         super().__init__(source)
         self.requires_grad, self.is_leaf = tensor.requires_grad, tensor.is_leaf
         self.computed = computed  # during this step, by code that the tape did not see
         self.tensor: Tensor | None = None  # None if it was over the limit
+        self.is_copy = True  # or it shares the memory of the original
         self.version: int | None = None
         self.earlier: tuple[Tape, Value] | None = None  # its name in the notes before the step
 
 
 class Entry:
     is_alone = False  # a call without gradients, outside any step: nothing will follow it
+    was_glanced_at = False  # so it has no records from inside
     is_compiled = False  # its module is, as a whole
     held: tuple[object, ...] = ()  # the arguments that are counted, but not copied
     data: Any = (), {}  # copies of the arguments, if they are all from outside the tape
@@ -120,6 +122,7 @@ class Entry:
         def to_value(tensor: Tensor, in_object: bool) -> Value:
             value = Given(self, tensor, computed=False)
             value.tensor, value.last_use = tensor, self
+            value.is_copy = not in_object or tensor.nbytes <= OBJECT_COPY_BYTES
             return value
 
         args, kwargs = map(Copier(Tensor, to_value).copy, self.data)
@@ -372,7 +375,7 @@ class Tape:
         held = None if copied or tensor.requires_grad else tensor
         if not self._has_room(entry, size if copied or is_cache else whole, held):
             return value
-        value.tensor = tensor.detach()
+        value.tensor, value.is_copy = tensor.detach(), copied
         if copied:
             value.tensor = value.tensor.clone()
         elif not in_object:

@@ -47,6 +47,7 @@ class HarmNotRepeated(Unavailable):
 
 CANNOT_REPLAY = (Unavailable, MemoryError, torch.OutOfMemoryError)
 _NO_PARTNER = "it communicates with ranks that could not replay it too"
+_OVERWRITTEN = "it has overwritten a buffer or a cache that it began by reading"
 _SMALL_MODEL = 2**20  # parameters
 
 
@@ -113,6 +114,8 @@ class Replay:
                     raise
                 self.obstacle = self.obstacle or f"running it again raised {error!r:.200}"
                 self.errors[entry] = error
+            if entry.is_alone:
+                self._require_state_from_before(entry)
             # A value's last use may be an entry that is left out, and it holds a whole graph.
             passed = order.get(following, order.get(entry, -1) + 1)
             done = [
@@ -122,6 +125,13 @@ class Replay:
             ]
             for value in (value for value in done if value not in self._wanted):
                 del self._values[value]
+
+    def _require_state_from_before(self, call: Entry) -> None:
+        """Else the step's records must vouch for the replay, and cannot for what it began with."""
+        copies = {storage for storage, given in self.tracer.given.items() if given.is_copy}
+        stale = self.sandbox.carried() - copies
+        if stale and (call.was_glanced_at or not stale.isdisjoint(self.tracer.found_spoiled)):
+            raise Unavailable(_OVERWRITTEN)
 
     def _note(self, origins: list[Origin], tensor: Tensor) -> None:
         origins += self.tracer.origins_of(tensor)
@@ -219,6 +229,7 @@ class Replay:
         ):
             return
         self._follow_stage(entry)
+        self.tracer.notes_reads = entry.is_alone
         args, kwargs = Copier(Value, partial(self._argument, entry)).copy(entry.arguments)
         if entry.kind is Kind.SCALE and self._scale is not None:
             args = (*args[:-1], self._scale)

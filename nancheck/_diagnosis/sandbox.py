@@ -16,7 +16,7 @@ from torch import Tensor, UntypedStorage, nn
 from nancheck import _torch
 from nancheck._capture.context import RandomState
 from nancheck._capture.tape import Call
-from nancheck._capture.trees import Copier
+from nancheck._capture.trees import Copier, tensors_in
 from nancheck._diagnosis.invocation import FROM_PYTHON, Invocation
 from nancheck._diagnosis.taint import storage_of
 from nancheck._hooks.function_mode import ModeHidden
@@ -61,13 +61,17 @@ class Sandbox(ExitStack):
         super().__init__()
         self._copier = Copier(Tensor, self._alias, _MAX_OBJECTS)
         self._real: dict[int, dict[str, Any]] = {}  # by id: a metric's hash follows its state
+        self._copies: list[dict[str, Any]] = []  # in their place
         self._stand_ins: dict[int, Tensor] = {}
         self._successors: dict[int, Tensor | None] = {}
         self._guarded: dict[int, UntypedStorage | None] = {}  # each leaf's memory, by its id
         self._written: set[UntypedStorage | None] = set()
         self._updated: set[UntypedStorage | None] = set()  # written, from what they held before
+        self._read: set[UntypedStorage | None] = set()  # before any write
+        self._rewound: set[UntypedStorage | None] = set()  # copies of buffers
         self.scratch: set[UntypedStorage | None] = set()  # memory that only the replay has
         self.callback(delattr, self, "_copier")  # a cycle, which would keep the replay's tensors
+        self.callback(self._copies.clear)
 
     def isolate(
         self,
@@ -144,6 +148,18 @@ class Sandbox(ExitStack):
         hooks.clear()
         leaf.grad = None
 
+    def note_read(self, tensor: Tensor) -> None:
+        if (storage := storage_of(tensor)) not in self._written and storage not in self.scratch:
+            self._read.add(storage)
+
+    def carried(self) -> set[UntypedStorage | None]:
+        """Memory that was read, and then written or replaced. The step did so too, so the replay
+        has read what the step left, and not what it found."""
+        kept = {storage_of(t) for copies in self._copies for t in tensors_in(copies, True)}
+        live = (tensor for real in self._real.values() for tensor in tensors_in(real, True))
+        replaced = {storage_of(self._stand_ins.get(id(tensor), tensor)) for tensor in live} - kept
+        return (self._read & (self._written | replaced)) - self._rewound
+
     def guard_write(self, tensor: Tensor, *, overwrites: bool) -> None:
         if storage_of(tensor) not in self.scratch:
             if not overwrites and storage_of(tensor) not in self._written:
@@ -181,6 +197,7 @@ class Sandbox(ExitStack):
         if id(module) not in self._real:
             real = self._real[id(module)] = vars(module)
             copies = {k: v if k == _torch.CALL_OVERRIDE else self.copy(v) for k, v in real.items()}
+            self._copies.append(copies)
             object.__setattr__(module, "__dict__", copies)
             self.callback(object.__setattr__, module, "__dict__", real)
 
@@ -189,6 +206,7 @@ class Sandbox(ExitStack):
             if isinstance(buffer.owner, dict):  # a ScriptModule's buffers live in C++
                 stand_in = self._stand_ins[id(buffer.tensor)] = copy.clone()
                 self.copy(buffer.owner)[buffer.key] = stand_in
+                self._rewound.add(storage_of(stand_in))
                 self._successors[id(buffer.tensor)] = buffer.owner.get(buffer.key)
         for vacancy in snapshot.vacancies:
             self.copy(vacancy.owner)[vacancy.key] = None
@@ -225,6 +243,7 @@ class Guarding(_torch.DispatchMode, Generic[Maker]):
     def __init__(self, sandbox: Sandbox | None) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._sandbox = sandbox
+        self.notes_reads = False
         self._made = WeakKeyDictionary[UntypedStorage, Maker]()
 
     def was_made_here(self, tensor: Tensor) -> bool:
@@ -239,9 +258,14 @@ class Guarding(_torch.DispatchMode, Generic[Maker]):
         for tensor in invocation.tensors:
             if tensor.requires_grad and tensor.is_leaf and not self.was_made_here(tensor):
                 self._sandbox.guard_leaf(tensor)
+        overwrites = invocation.name in _OVERWRITES or "out" in invocation.kwargs
+        for tensor in (
+            invocation.tensors if self.notes_reads and not invocation.only_views() else ()
+        ):
+            if not (self.was_made_here(tensor) or (overwrites and invocation.writes(tensor))):
+                self._sandbox.note_read(tensor)
         for tensor in invocation.written:
             if not self.was_made_here(tensor):
-                overwrites = invocation.name in _OVERWRITES or "out" in invocation.kwargs
                 self._sandbox.guard_write(tensor, overwrites=overwrites)
 
     def _note_made(self, outputs: list[Tensor], invocation: Invocation, maker: Maker) -> None:

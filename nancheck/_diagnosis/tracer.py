@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 from torch import Tensor, UntypedStorage, nn
@@ -54,6 +54,7 @@ class Tracer(Guarding[Place]):
         self.taints, self.places, self.samples = Taints(), places, Samples()
         self.state = WeakKeyDictionary[UntypedStorage, Tensor]()
         self.given = WeakKeyDictionary[UntypedStorage, Given]()
+        self.found_spoiled = WeakSet[UntypedStorage]()  # by no operation of the replay
         self.parameters: list[Tensor] = []  # whose gradients the step computes
         self.takes_python_data = False  # the running entry was handed a NaN that is no tensor
         self.marks: Marks | None = None
@@ -275,6 +276,8 @@ class Tracer(Guarding[Place]):
             origin.deliberate = _masks.is_mask(operand.stats, stored=stored)
         elif storage is not None and self._made[storage].site.module is reader.site.module:
             origin.stayed_in_module = reader.site.module is not None
+        if storage is not None and not origin.deliberate:
+            self.found_spoiled.add(storage)
         self.taints.assign(tensor, self.taints.add(origin).index)
         return origin.index
 

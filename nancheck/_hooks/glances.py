@@ -19,12 +19,17 @@ from torch import Tensor, nn
 from nancheck import _torch
 from nancheck._capture.context import RandomState
 from nancheck._capture.tape import OBJECT_COPY_BYTES, Call
+from nancheck._capture.trees import tensors_in
 from nancheck._faults import contained
 from nancheck._hooks.attention import attention
 from nancheck._hooks.probes import Probe, probe_of
 from nancheck._hooks.threads import machine, traffic
 from nancheck._ops import binary
+from nancheck._ops.pieces import is_plain
+from nancheck._ops.table import read_records
 from nancheck._step.watch import Watch
+
+_MAX_HELD_BYTES = 2**20
 
 # A glance needs the same answers as the recorded call before it had.
 _QUESTIONS = (
@@ -46,6 +51,7 @@ class Routine:
     __slots__ = (
         "_record",
         "_saved",
+        "_state",
         "answers",
         "containers",
         "count",
@@ -61,7 +67,7 @@ class Routine:
         "uses_threads",
     )
 
-    def __init__(self, model: nn.Module, watch: Watch, record: Record) -> None:
+    def __init__(self, model: nn.Module, arguments: Any, watch: Watch, record: Record) -> None:
         self.modules: list[weakref.ref[nn.Module]] = []
         self._saved: list[dict[str, Any] | bool] = []
         self.containers: list[object] = []  # lists and dicts, of which `_saved` has copies
@@ -77,8 +83,31 @@ class Routine:
             self.modules.append(weakref.ref(module))
             self._saved.append(saved)
         self.mark = binary.module.fingerprint(self.modules, self.containers)
+        self.known = (watch.buffers.ids,)
         self.room = min(watch.settings.replay_bytes, sys.maxsize)
         self.outlived_a_call = self.uses_threads = False
+        # Each with its record, and whether it is the model's. An argument may be replaced.
+        own = [*tensors_in(self._saved, True), *model.buffers()]
+        state = own + tensors_in(arguments, True)
+        self._state = [
+            (weakref.ref(tensor), bytes(record), index < len(own))
+            for index, (tensor, record) in enumerate(zip(state, read_records(state), strict=True))
+        ]
+
+    def suits(self) -> bool:
+        """Asked after the next recorded call. Not if that has changed a state, since only the
+        blocks' records can then vouch for a replay. Nor if this keeps much memory alive."""
+        held = 0
+        while self._state:
+            reference, before, is_own = self._state.pop()
+            if (tensor := reference()) is None:
+                if is_own:
+                    return False
+            elif bytes(read_records([tensor])[0]) != before:
+                return False
+            elif is_own and is_plain(tensor) and id(tensor) not in self.known[0]:
+                held += tensor.nbytes
+        return held <= _MAX_HELD_BYTES
 
     @property
     def function(self) -> Any:
@@ -93,7 +122,7 @@ class Routine:
         self.count, self.names = len(args), tuple(kwargs)
         self.questions = *_QUESTIONS, traffic.replay.locked
         self.answers = *(ask() for ask in _QUESTIONS), False
-        self.known, self.traffic = (watch.buffers.ids,), (traffic.inside, traffic.calls)
+        self.traffic = traffic.inside, traffic.calls
         binary.module.allow_glances(self, watch.every - 1)
 
     @_torch.never_compiled
@@ -101,7 +130,7 @@ class Routine:
         def mend(call: Call) -> None:
             assert call.random is not None
             call.random.take_readings(random)
-            call.uses_threads = self.uses_threads
+            call.was_glanced_at, call.uses_threads = True, self.uses_threads
             for reference, saved in zip(self.modules, self._saved, strict=True):
                 if (module := reference()) is not None:
                     call.saved[module] = saved
@@ -118,7 +147,13 @@ def allow(probe: Probe, call: Call, arguments: Any, output: Any, record: Record)
         return
     (watch,) = watches
     is_unusual = call.training or call.is_compiled or call.borrows_weights or call.uses_threads
-    if is_unusual or probe.has_met_half or watch.devices or watch.every == 1:
+    if (
+        is_unusual
+        or "generator" in kwargs
+        or probe.has_met_half
+        or watch.devices
+        or watch.every == 1
+    ):
         return
     if attention.stretches_left or not machine.needs_no_record(watch):
         return
@@ -128,10 +163,12 @@ def allow(probe: Probe, call: Call, arguments: Any, output: Any, record: Record)
     if routine is None or routine.uses_threads or not routine.holds():
         # A model that changes its attributes in each call would pay for a routine in each.
         is_futile = routine is not None and not routine.outlived_a_call
-        probe.routine = routine = not is_futile and Routine(call.function, watch, record)
-    if routine:
+        probe.routine = not is_futile and Routine(call.function, arguments, watch, record)
+    elif routine.suits():
         attention.calls_left = 0  # the notes between tokens would cost more than the glances
         routine.expect(watch, args, kwargs)
+    else:
+        probe.routine = False
 
 
 def _is_token(value: object) -> bool:

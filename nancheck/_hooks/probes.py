@@ -33,7 +33,6 @@ _FEW = 4  # blocks have their gradient read between sweeps, or their values in i
 
 class Probe:
     __slots__ = (
-        "_containers",
         "_is_stock",
         "_outermost",
         "compiled",
@@ -56,7 +55,6 @@ class Probe:
         self.routine: Any = None  # see glances.py
         self.graph_key: Tensor | None = None  # set if compiled graphs record this module
         self._is_stock = type(module).__module__.startswith("torch.nn.")
-        self._containers: list[str] = []
         self.watches: list[Watch] = []
 
     @_torch.compiled_through
@@ -93,13 +91,13 @@ class Probe:
         """What a replay must rewind. Torch's own modules keep no state but `training`."""
         if self._is_stock:
             return module.training
-        own = vars(module).copy().items()
-        attributes = {name: value for name, value in own if name not in _torch.MODULE_TABLES}
-        for name in self._containers:
-            value = attributes.get(name)
-            if type(value) in (list, dict) and len(value) <= _MAX_REWOUND:  # type: ignore[arg-type]
-                attributes[name] = value.copy()  # type: ignore[union-attr]
-        return attributes
+        return {
+            name: value.copy()
+            if type(value) in (list, dict) and len(value) <= _MAX_REWOUND
+            else value
+            for name, value in vars(module).copy().items()
+            if name not in _torch.MODULE_TABLES
+        }
 
     def __del__(self) -> None:
         """Module.compile has taken the slot, so put a probe around what it compiled."""
@@ -116,10 +114,6 @@ class Probe:
         self.routine = None
         self.spacing = spacing or self.spacing * (len(self.watches) > 1)
         self._record_in_graphs(bool(self.spacing) or is_root)
-        own = () if self._is_stock else vars(self.module()).items()
-        self._containers = [
-            n for n, v in own if type(v) in (list, dict) and n not in _torch.MODULE_TABLES
-        ]
 
     def detach(self, watch: Watch) -> None:
         self.watches = [other for other in self.watches if other is not watch]

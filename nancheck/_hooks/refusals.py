@@ -38,7 +38,8 @@ def entry_raised(error: BaseException, recording: Recording, entry: Entry, input
     with _torch.without_torch_function(), suppress(torch.AcceleratorError):
         nearby = [t for t in (*tensors_in(inputs), *_in_frames(error)) if is_scannable(t)]
         records = recording.log.table.read(), read_records(nearby[-_MAX_TENSORS:])
-        if not any(_masks.are_spoiled(part).any() for part in records):
+        is_spoiled = any(_masks.are_spoiled(part).any() for part in records)
+        if not (is_spoiled or (entry.was_glanced_at and names_it(error))):
             return
     _explain(error, recording, Refusal(type(error), entry, names_it(error)), None)
 
