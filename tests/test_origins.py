@@ -1,8 +1,10 @@
 """The origin of values that mix, hide, or take unusual ways."""
 
+import types
+
 import pytest
 import torch
-from loops import INF, NAN, Fn, Net, here, sgd, step, watch, where
+from loops import INF, NAN, Fn, Net, Trap, here, sgd, step, watch, where
 from torch import nn
 
 import nancheck
@@ -192,6 +194,40 @@ def test_a_list_that_forward_appends_to_is_rewound():
     for _ in range(3):
         step(model, optimizer)
     assert where(monitor) == (2, "forward", "", "div")
+
+
+@pytest.mark.parametrize("where_kept", ["argument", "attribute", "object", "replaced in an object"])
+def test_a_state_that_the_step_has_spoiled_is_not_blamed(where_kept):
+    class Remembering(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.trap, self.state = Trap(), torch.zeros(128)
+            self.box = types.SimpleNamespace(state=torch.zeros(128))
+
+        def forward(self, x, cache):
+            owner = {"argument": cache, "attribute": self}.get(where_kept, self.box)
+            x = self.trap(x + owner.state.sum())
+            if where_kept.startswith("replaced"):
+                owner.state = x.detach().mean().repeat(128)
+            else:
+                owner.state.copy_(x.detach().mean() / 128)
+            return x
+
+    class Stack(Net):
+        def forward(self, x, cache):
+            for block in self.blocks:
+                x = block(x, cache) if isinstance(block, Remembering) else block(x)
+            return self.head(x)
+
+    model, cache = Stack(), types.SimpleNamespace(state=torch.zeros(128))
+    model.blocks[1] = Remembering()
+    optimizer, monitor = sgd(model), watch(model)
+    for bad in (False, False, True):
+        model.blocks[1].trap.armed = bad
+        optimizer.zero_grad()
+        model(torch.randn(8, 4), cache).mean().backward()
+        optimizer.step()
+    assert where(monitor) == (2, "forward", "blocks.1", None)
 
 
 @pytest.mark.parametrize("cache", [None, "static"])

@@ -104,7 +104,7 @@ class Replay:
             try:
                 self._run_entry(entry)
             except ReplayReachedUpdate:
-                return
+                break
             except NeedsOtherRanks:
                 raise Unavailable(_NO_PARTNER) from None
             except Unavailable as reason:
@@ -114,8 +114,6 @@ class Replay:
                     raise
                 self.obstacle = self.obstacle or f"running it again raised {error!r:.200}"
                 self.errors[entry] = error
-            if entry.is_alone:
-                self._require_state_from_before(entry)
             # A value's last use may be an entry that is left out, and it holds a whole graph.
             passed = order.get(following, order.get(entry, -1) + 1)
             done = [
@@ -125,12 +123,19 @@ class Replay:
             ]
             for value in (value for value in done if value not in self._wanted):
                 del self._values[value]
+        self._require_state_from_before(entries)
 
-    def _require_state_from_before(self, call: Entry) -> None:
-        """Else the step's records must vouch for the replay, and cannot for what it began with."""
+    def _require_state_from_before(self, entries: list[Entry]) -> None:
+        """The step's records can vouch for the rest of a replay, but not for a NaN that it found.
+
+        A step with gradients has other checks for its weights and buffers.
+        """
+        if not (entries and (self.tracer.found_spoiled or entries[0].was_glanced_at)):
+            return
         copies = {storage for storage, given in self.tracer.given.items() if given.is_copy}
-        stale = self.sandbox.carried() - copies
-        if stale and (call.was_glanced_at or not stale.isdisjoint(self.tracer.found_spoiled)):
+        checked = () if entries[0].is_alone else self.tracer.state
+        stale = self.sandbox.carried().difference(copies, checked)
+        if stale and (entries[0].was_glanced_at or not stale.isdisjoint(self.tracer.found_spoiled)):
             raise Unavailable(_OVERWRITTEN)
 
     def _note(self, origins: list[Origin], tensor: Tensor) -> None:
@@ -229,7 +234,7 @@ class Replay:
         ):
             return
         self._follow_stage(entry)
-        self.tracer.notes_reads = entry.is_alone
+        self.tracer.notes_reads = entry.kind is Kind.CALL
         args, kwargs = Copier(Value, partial(self._argument, entry)).copy(entry.arguments)
         if entry.kind is Kind.SCALE and self._scale is not None:
             args = (*args[:-1], self._scale)

@@ -72,6 +72,7 @@ class Sandbox(ExitStack):
         self.scratch: set[UntypedStorage | None] = set()  # memory that only the replay has
         self.callback(delattr, self, "_copier")  # a cycle, which would keep the replay's tensors
         self.callback(self._copies.clear)
+        self.callback(self._read.clear)
 
     def isolate(
         self,
