@@ -8,7 +8,7 @@ before the replay is undone. What a forward or a hook does to globals or files i
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, Generic, TypeVar
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 from torch import Tensor, UntypedStorage, nn
@@ -67,12 +67,11 @@ class Sandbox(ExitStack):
         self._guarded: dict[int, UntypedStorage | None] = {}  # each leaf's memory, by its id
         self._written: set[UntypedStorage | None] = set()
         self._updated: set[UntypedStorage | None] = set()  # written, from what they held before
-        self._read: set[UntypedStorage | None] = set()  # before any write
+        self._read = WeakSet[UntypedStorage]()  # before any write
         self._rewound: set[UntypedStorage | None] = set()  # copies of buffers
         self.scratch: set[UntypedStorage | None] = set()  # memory that only the replay has
         self.callback(delattr, self, "_copier")  # a cycle, which would keep the replay's tensors
         self.callback(self._copies.clear)
-        self.callback(self._read.clear)
 
     def isolate(
         self,
@@ -150,7 +149,8 @@ class Sandbox(ExitStack):
         leaf.grad = None
 
     def note_read(self, tensor: Tensor) -> None:
-        if (storage := storage_of(tensor)) not in self._written and storage not in self.scratch:
+        storage = storage_of(tensor)
+        if storage is not None and storage not in self._written and storage not in self.scratch:
             self._read.add(storage)
 
     def carried(self) -> set[UntypedStorage | None]:
@@ -159,7 +159,7 @@ class Sandbox(ExitStack):
         kept = {storage_of(t) for copies in self._copies for t in tensors_in(copies, True)}
         live = (tensor for real in self._real.values() for tensor in tensors_in(real, True))
         replaced = {storage_of(self._stand_ins.get(id(tensor), tensor)) for tensor in live} - kept
-        return (self._read & (self._written | replaced)) - self._rewound
+        return (self._written | replaced).intersection(self._read) - self._rewound
 
     def guard_write(self, tensor: Tensor, *, overwrites: bool) -> None:
         if storage_of(tensor) not in self.scratch:
