@@ -2,6 +2,7 @@
 
 import tempfile
 import weakref
+from functools import partial
 
 import pytest
 import torch
@@ -77,6 +78,48 @@ def test_they_make_way_for_a_second_replay_too():
     model.register_forward_hook(lambda *_: sizes.append(memory.nbytes()))
     scaler.step(optimizer)
     assert (monitor.incidents[0].op, sizes) == ("sqrt", [0, 0])
+
+
+def persistent_step(model, micro_batches=1, after_backward=lambda: None):
+    optimizer, monitor = sgd(model), watch(model, on_incident="skip")
+    for parameter in model.parameters():
+        parameter.grad = torch.zeros_like(parameter)
+    for _ in range(micro_batches):
+        model(torch.randn(8, 4)).sum().backward()
+    after_backward()
+    optimizer.step()
+    return where(monitor)
+
+
+@pytest.mark.parametrize("micro_batches", [1, 2])
+@pytest.mark.parametrize("clips", [False, True])
+def test_beside_gradients_that_stay_the_replays_own_are_dropped(micro_batches, clips):
+    model, held = large(Fn(bad_slope)), []
+
+    def note(module, args, output):
+        output.register_hook(lambda _: held.append(model[2].weight.grad is not None))
+
+    model[0].register_forward_hook(note)
+    clip = partial(nn.utils.clip_grad_norm_, list(model.parameters()), 1.0) if clips else bool
+    assert persistent_step(model, micro_batches, clip) == (0, "backward", "4", "sqrt")
+    assert held == [True] * micro_batches + [False] * micro_batches
+
+
+def test_a_sum_of_them_that_overflows_is_still_named():
+    model = large(nn.Linear(1024, 1), Fn(lambda x: x * 0 + (x - x.detach()) * 3e37))
+    model[4].weight.data.zero_()
+    assert persistent_step(model, 2)[1:] == ("backward", "4", "add")
+
+
+def test_and_so_is_code_that_mends_them_and_then_spoils_them():
+    def mend_and_spoil():
+        for parameter in model.parameters():
+            parameter.grad.nan_to_num_()
+        for parameter in model.parameters():
+            parameter.grad.zero_().log_()
+
+    model = large(Fn(bad_slope))
+    assert persistent_step(model, 1, mend_and_spoil)[3] == "log"
 
 
 HOLDERS = {

@@ -28,8 +28,11 @@ from nancheck._ops.pieces import is_plain, local_part
 _MIN_BYTES = 2**22  # of all together
 
 
-def park(parameters: list[Tensor], others: list[Tensor], sandbox: Sandbox) -> None:
-    """Call it before the sandbox has guarded those. The `others` are an engine's own gradients."""
+def park(parameters: list[Tensor], others: list[Tensor], sandbox: Sandbox) -> bool:
+    """Call it before the sandbox has guarded those. The `others` are an engine's own gradients.
+
+    Return whether all of the parameters' have left.
+    """
     control = torch.zeros(1, device="cpu", requires_grad=True)  # whose gradient nobody else has
     control.grad = torch.zeros(2, device="cpu")[1:]
     gradients = gradients_of(parameters := [control, *parameters])
@@ -40,6 +43,7 @@ def park(parameters: list[Tensor], others: list[Tensor], sandbox: Sandbox) -> No
     _move_out(free + others, sandbox)
     for parameter in parameters:  # the replay's own make way for them again
         sandbox.callback(setattr, parameter, "grad", None)
+    return len(gradients) > 1 and not any(local_part(g).numel() for g in gradients[1:])
 
 
 def _holders_of(gradient: Tensor) -> tuple[int, int, int]:

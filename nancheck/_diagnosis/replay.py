@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Hashable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from itertools import zip_longest
+from itertools import dropwhile, zip_longest
 from typing import Any
 
 import numpy as np
@@ -73,7 +73,8 @@ class Replay:
         self.unwritten: set[tuple[Role, Visit]] = set()  # records that chance had a part in
         self.shares: Shares | None = None
         self.clipped: list[Tensor] = []  # no clip runs once one of their gradients is non-finite
-        self.left_out_clip = False
+        self.left_out_clip = self.has_room_for_gradients = False
+        self.dropped: dict[int, list[Origin]] = {}  # the origins in gradients, by their leaf's id
         self.errors: dict[Entry, Exception] = {}
         self._values: dict[Value, Tensor] = {}
         self._wanted: set[Value] = set()
@@ -181,7 +182,30 @@ class Replay:
         """The origins in each one's gradient, by its id."""
         gradients = self.gradients_of(leaves)
         found = zip(gradients.items(), read_stats(list(gradients.values())), strict=True)
-        return {key: self.tracer.origins_of(g) for (key, g), stats in found if stats.nonfinite}
+        spoiled = {key: self.tracer.origins_of(g) for (key, g), stats in found if stats.nonfinite}
+        return spoiled | {key: origins for key, origins in self.dropped.items() if origins}
+
+    def drop_gradients_if_crowded(self, checked: list[Tensor]) -> None:
+        """Beside the step's own, each is read and dropped as it arrives. Neither their sums nor the
+        clip are then computed, so the replay may not show the harm."""
+        own = [
+            p for p in checked if type(p) is nn.Parameter and p is self._leaf(p) and p.requires_grad
+        ]
+        is_small = sum(map(Tensor.numel, own)) <= _SMALL_MODEL
+        if (
+            self.has_room_for_gradients
+            or is_small
+            or _touches_gradients(self.recording.tape.entries)
+        ):
+            return
+        self.left_out_clip = True
+        for leaf in own:
+            self.sandbox.enter_context(leaf.register_post_accumulate_grad_hook(self._drop_gradient))
+
+    def _drop_gradient(self, leaf: Tensor) -> None:
+        if leaf.grad is not None:
+            self._note(self.dropped.setdefault(id(leaf), []), leaf.grad)
+            leaf.grad = None
 
     def gradients_of(self, leaves: list[Tensor]) -> dict[int, Tensor]:
         return {id(leaf): g for leaf in leaves if (g := self._gradient_of(leaf)) is not None}
@@ -321,6 +345,19 @@ class Replay:
             pending += parents
 
 
+def _touches_gradients(entries: list[Entry]) -> bool:
+    """Whether anything but a clip may, once there are some."""
+    for entry in dropwhile(lambda entry: entry.kind is not Kind.BACKWARD, entries):
+        values = (value for _, value in leaves(entry.arguments, stop_at=Value))
+        kinds = (
+            (GradientOf, State) if entry.after_backward and entry.kind is Kind.OP else GradientOf
+        )
+        uses_one = entry.kind is not Kind.CLIP and any(isinstance(value, kinds) for value in values)
+        if uses_one or entry.kind is Kind.CLEAR:
+            return True
+    return False
+
+
 def _together_of(recording: Recording) -> Together | None:
     return next(filter(None, (watch.together for watch in recording.snapshots)), None)
 
@@ -363,10 +400,11 @@ def replaying(
         for watch in (watch for watch in models if not watch.closed):
             watch.refresh()  # modules that were added since the last sweep get their names
         random = recording.random_state(quick=False)
-        if recording.ready_gradients is not None:
-            park(*recording.ready_gradients, sandbox)
+        ready = recording.ready_gradients
+        has_room = ready is not None and park(*ready, sandbox)
         sandbox.isolate(models.values(), recording.snapshots.values(), random)
         replay = Replay(recording, sandbox, scale)
+        replay.has_room_for_gradients = has_room
         sandbox.callback(replay.tracer.places.end)
         sandbox.callback(replay.errors.clear)  # their tracebacks hold the replay's tensors
         try:

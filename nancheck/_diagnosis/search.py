@@ -267,10 +267,11 @@ def _gradient_origin(recording: Recording, harm: Harm) -> Origin | None:
         shared = any(watch.team.stages for watch in harm.steps)
         live = set(map(id, harm.parameters))
         if replay.into_inputs is not None and not shared:
-            origins, reached = origins or replay.into_inputs, replay.gradients_of(harm.checked)
-            if not origins and not live <= reached.keys():
+            origins = origins or replay.into_inputs
+            reached = {*replay.gradients_of(harm.checked), *replay.dropped}
+            if not origins and not live <= reached:
                 raise Unavailable("its backward pass went on into code before the model")
-            live &= reached.keys()
+            live &= reached
         if harm.is_saved:
             harm.parameters = [parameter for parameter in harm.checked if id(parameter) in spoiled]
             shared = True
@@ -279,6 +280,7 @@ def _gradient_origin(recording: Recording, harm: Harm) -> Origin | None:
 
     def spare_the_clip(replay: Replay) -> None:
         replay.clipped = harm.checked
+        replay.drop_gradients_if_crowded(harm.checked)
 
     def read_without_clip(replay: Replay) -> list[Origin] | None:
         return origins_in(replay) or ([] if replay.left_out_clip else None)
