@@ -292,6 +292,10 @@ def run_and_drop(ending, close, policy):
         elif ending == "incident":
             model.blocks[1].trap.armed = True
             step(model, optimizer)
+        elif ending == "eval at the root":
+            model.register_forward_hook(lambda _, __, output: (output - 99).log())
+            with torch.no_grad():
+                model.eval()(torch.ones(8, 4)).mean()
         elif ending == "eval":
             with torch.no_grad():
                 model.eval()(torch.full((8, 4), NAN))
@@ -303,7 +307,9 @@ def run_and_drop(ending, close, policy):
 
 @pytest.mark.parametrize("policy", ["raise", "rollback"])
 @pytest.mark.parametrize("close", [False, True])
-@pytest.mark.parametrize("ending", ["update", "forward", "backward", "skip", "incident", "eval"])
+@pytest.mark.parametrize(
+    "ending", ["update", "forward", "backward", "skip", "incident", "eval", "eval at the root"]
+)
 def test_a_dropped_model_leaves_no_tensor(ending, close, policy):
     run_and_drop(ending, close, policy)  # torch's lazy imports keep the frames that caused them
     with no_collector():

@@ -8,11 +8,12 @@ from torch import Tensor, nn
 from nancheck import _torch
 from nancheck._capture.context import RandomState
 from nancheck._capture.recording import Recording
-from nancheck._capture.tape import Entry, Given, State, Value
-from nancheck._capture.trees import leaves
+from nancheck._capture.tape import Call, Entry, Given, State, Value
+from nancheck._capture.trees import Copier, leaves
 from nancheck._step.records import RecordLog
 from nancheck._step.watch import Watch
 
+_KEPT = Tensor, Entry, Value  # as they are, in the copy of a finding
 _MAX_ENTRIES = 4096
 
 
@@ -26,6 +27,14 @@ class OtherModule:
         if (module := self.module()) is None:
             raise ReferenceError(f"the {self.name} has been deleted")
         return _torch.plain_call(module)(*args, **kwargs)
+
+
+def _weakly(leaf: Any, in_object: bool) -> Any:
+    return weakref.ref(leaf) if isinstance(leaf, nn.Module) else leaf
+
+
+def _strongly(leaf: Any, in_object: bool) -> Any:
+    return leaf() if isinstance(leaf, weakref.ref) else leaf
 
 
 class Prelude(Recording):
@@ -72,7 +81,13 @@ class Prelude(Recording):
         given.tensor = tensor.detach()
         self.tape.bytes += tensor.nbytes
         self.tape.name(tensor, given)
-        self.findings[given] = finding
+        # These notes belong to the thread, and must not keep the model alive.
+        if isinstance(source, Call) and "function" in vars(source):
+            source.let_go()
+        self.findings[given] = Copier((nn.Module, *_KEPT), _weakly).copy(finding)
+
+    def finding_for(self, value: Value) -> Any:
+        return Copier((weakref.ref, *_KEPT), _strongly).copy(self.findings[value])
 
     def entries_behind(self, value: Value) -> list[Entry]:
         """Those that it depends on, in order. A write through another view of it counts too."""

@@ -240,7 +240,7 @@ class Copier:
 
     def __init__(
         self,
-        leaf_type: type,
+        leaf_type: type | tuple[type, ...],
         convert: Callable[[Any, bool], Any],
         objects: int = _MAX_OBJECTS,
         admit: Callable[[Any, Any, int], Any] = lambda original, copied, size: copied,

@@ -36,7 +36,7 @@ def behind(given: Given, recording: Recording) -> Earlier | None:
     if not isinstance(prelude, Prelude):
         return None
     if value in prelude.findings:
-        return Earlier(finding=prelude.findings[value])
+        return Earlier(finding=prelude.finding_for(value))
     try:
         origin = _origin_of(value, prelude, given.tensor)
     except CANNOT_REPLAY:
@@ -44,7 +44,7 @@ def behind(given: Given, recording: Recording) -> Earlier | None:
     if origin is None:
         return None
     if origin.given in prelude.findings:
-        return Earlier(finding=prelude.findings[origin.given])
+        return Earlier(finding=prelude.finding_for(origin.given))
     is_born = origin.source is Source.BORN and faults.classify(origin) is not Fault.CONSTANT
     return Earlier(origin) if is_born or origin.source is Source.STATE else None
 
