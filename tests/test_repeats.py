@@ -41,6 +41,27 @@ def test_a_flipped_bit_does_not(backward):
     assert (monitor.warnings, "hardware" in str(incident)) == ([], False)
 
 
+def test_a_fault_repeats_though_code_out_of_sight_has_spread_it():
+    model = nn.Sequential(nn.Linear(4, 4), Fn(lambda x: x + (x * 0).sqrt()), nn.Linear(4, 1))
+    optimizer = sgd(model)
+    with watch(model, optimizer, outside=False, on_incident="skip") as monitor:
+        model(torch.randn(8, 4)).mean().backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+    assert [(i.repeats, i.module, i.op) for i in monitor.incidents] == [(True, "1", "sqrt")]
+
+
+def test_a_replay_that_spoils_other_gradients_is_not_called_clean():
+    model = nn.Sequential(nn.Linear(4, 4), Fn(lambda x: x + (x * 0).sqrt()), nn.Linear(4, 1))
+    optimizer = sgd(model)
+    with watch(model, optimizer, outside=False, on_incident="skip") as monitor:
+        model(torch.randn(8, 4)).mean().backward()
+        model[0].zero_grad(set_to_none=False)
+        model[2].bias.grad.fill_(NAN)
+        optimizer.step()
+    assert [(i.repeats, i.op) for i in monitor.incidents] == [(None, None)]
+
+
 def test_with_no_replay_it_is_not_known():
     model = Net()
     device = Flips(model.blocks[1].linear)

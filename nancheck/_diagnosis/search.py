@@ -275,8 +275,10 @@ def _gradient_origin(recording: Recording, harm: Harm) -> Origin | None:
         if harm.is_saved:
             harm.parameters = [parameter for parameter in harm.checked if id(parameter) in spoiled]
             shared = True
-        agrees = spoiled.keys() <= live if replay.left_out_clip else spoiled.keys() == live
-        return origins if origins and (shared or replay.in_gradients or agrees) else None
+        # A clip that was left out, or code out of sight, may have spread it to the others.
+        if origins and not (shared or replay.in_gradients or spoiled.keys() <= live):
+            raise Unavailable(_DIFFERS)
+        return origins or None
 
     def spare_the_clip(replay: Replay) -> None:
         replay.clipped = harm.checked
