@@ -8,6 +8,7 @@ from loops import NAN, Fn, Net, fingerprint, here, watch
 from torch import nn
 
 import nancheck
+from nancheck._adapters.fused import FusedGate
 from nancheck._ops.table import Table
 from nancheck._step import gate
 
@@ -408,3 +409,9 @@ def test_a_flag_for_weights_on_the_host_has_arrived_before_their_update(monkeypa
         monkeypatch.setattr(torch, "_fused_sgd_", lambda *args, **options: None)
         optimizer.step()
     assert early and not any(early)
+
+
+@pytest.mark.parametrize("devices", [("meta", "cpu"), ("cpu", "meta")])
+def test_so_the_flag_is_on_the_host_if_any_weight_is(devices):
+    weights = [torch.ones(1, device=device, requires_grad=True) for device in devices]
+    assert FusedGate(torch.optim.SGD(weights)).device.type == "cpu"

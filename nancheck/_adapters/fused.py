@@ -1,6 +1,7 @@
 """Torch's fused optimizers, which leave everything as it is while `found_inf` is 1."""
 
 from collections.abc import Callable
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -42,7 +43,9 @@ class FusedGate:
 
     def __init__(self, optimizer: Any) -> None:
         self._optimizer, parameters = optimizer, parameters_of(optimizer)
-        self.device = parameters[0].device if parameters else torch.device("cpu")
+        # Torch would copy the flag to the host without waiting, and its CPU kernel read it early.
+        is_on_host = not parameters or any(map(attrgetter("is_cpu"), parameters))
+        self.device = torch.device("cpu") if is_on_host else parameters[0].device
         # A held update still makes their state, and for SGD that is uninitialised memory.
         self._known = (
             set(map(id, optimizer.state))
