@@ -150,6 +150,29 @@ def test_a_structured_batch_replays():
     assert nancheck.replay(folder, build()) == monitor.incidents[0]
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+def test_a_generated_token_replays_with_its_cache(cache):
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
+    config = LlamaConfig(vocab_size=32, num_hidden_layers=2, rms_norm_eps=0.0, **sizes)
+    model = LlamaForCausalLM(config).eval().requires_grad_(False)
+    model.model.embed_tokens.weight[7] = 0
+    options = {"sequence_bias": [[[7], 99.0]], "cache_implementation": cache}
+    with (
+        pytest.raises(nancheck.NonFiniteError) as raised,
+        nancheck.install(model, save_tensors=True),
+    ):
+        model.generate(torch.tensor([[1, 3, 4]]), max_new_tokens=2, disable_compile=True, **options)
+    (folder,) = REPORTS.glob("2*")
+    assert nancheck.replay(folder, model) == raised.value.incident
+    assert raised.value.incident.op == "rsqrt"
+    for layer in model.modules():
+        vars(layer).update({"variance_epsilon": 1e-6} if "Norm" in type(layer).__name__ else {})
+    assert nancheck.replay(folder, model) is None
+
+
 def test_only_the_batch_is_saved_of_the_data_that_it_is_a_view_of():
     data = torch.full((100_000, 4), NAN)
     _, folder = fail(batch=data[:8])

@@ -26,6 +26,7 @@ _FACTORIES = (
     "scalar_tensor tensor tril_indices triu_indices zeros"
 )
 _METHODS = "new_empty new_full new_ones new_tensor new_zeros unflatten"
+_CACHES = "transformers.cache_utils"  # whose methods only keep and join tensors
 _SETTABLE = ("grad", "data", "requires_grad")
 # These reach files or other processes, or take callables.
 _BARRED = ("hook", "apply_", "map_", "map2_", "file", "share_memory", "reduce_ex", "setstate")
@@ -92,6 +93,7 @@ def container_named(module: str, name: str, base: type) -> type:
         found = getattr(found, "__dict__", {}).get(part)
     if isinstance(found, type) and not hasattr(found, "__del__") and "__call__" not in dir(found):
         is_record = dataclasses.is_dataclass(found) or issubclass(found, UserDict)
+        is_record |= any(kind.__module__ == _CACHES for kind in found.__mro__)
         if is_record if base is object else issubclass(found, base):
             return found
     return SimpleNamespace if base is object else base
