@@ -1,9 +1,11 @@
 """A step, with the notes that a replay needs."""
 
+import math
 from collections.abc import Callable, Iterable
 from functools import partial
 from itertools import takewhile
-from operator import attrgetter
+from numbers import Real
+from operator import attrgetter, itemgetter
 from typing import Any
 
 import torch
@@ -133,6 +135,10 @@ class Recording(Step):
     def sees_all_code(self) -> bool:
         return self.outside and bool(self.calls) and not (self.in_graph or self.is_full())
 
+    def is_scaled_by_hand(self, loss: Suspect) -> bool:
+        has_half = torch.float16 in map(itemgetter(1), (*self.log.outputs, *self.log.gradients))
+        return has_half and self.sees_all_code() and _has_scale(loss.value)
+
     def micro_batches_left(self) -> int:
         last: Any = self.calls[-1]
         since = takewhile(lambda entry: entry is not last, reversed(self.tape.entries))
@@ -179,6 +185,23 @@ class Recording(Step):
         self.preludes.clear()
         self.snapshots.clear()
         self.outsiders, self.outsiders_in_step, self.written = {}, set(), {}
+
+
+def _has_scale(value: object) -> bool:
+    """Whether it is a product with a power of two, or with a tensor that came into the step."""
+    if type(value) is not Value or value.source is None:
+        return False
+    name, operands = getattr(value.source.function, "__name__", ""), value.source.arguments[0]
+    if "mul" in name and any(
+        isinstance(factor, Given) or (isinstance(factor, Real) and _is_power_of_two(factor))
+        for factor in operands
+    ):
+        return True
+    return ("mul" in name or "div" in name) and any(map(_has_scale, operands))
+
+
+def _is_power_of_two(number: Any) -> bool:
+    return number > 1 and math.frexp(number)[0] == 0.5
 
 
 def notes_of(step: Step | None) -> Recording:

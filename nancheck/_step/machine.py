@@ -225,6 +225,9 @@ class Machine(Generic[AnyStep]):
                 step.stage = Stage.BACKWARD
             if has_optimizer or step.scaled:
                 return False
+            if step.by_hand is not Progress.DROPPED and any(map(step.is_scaled_by_hand, losses)):
+                step.by_hand = Progress.UNCHECKED
+                return False
         return self._check_by_hand(step, keeps_graph or step.awaits_backward())
 
     def step_moves_here(self, step: Step) -> None:

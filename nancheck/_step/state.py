@@ -40,6 +40,7 @@ class Ending(enum.Enum):
 class Progress(enum.Enum):
     """Of a step with no optimizer, between a backward pass and the loop's own update."""
 
+    UNCHECKED = enum.auto()  # the loop scales its loss, so it may leave out the update itself
     CHECKED = enum.auto()
     CHANGED = enum.auto()  # the loop has written to the gradients since
     DROPPED = enum.auto()
@@ -163,6 +164,10 @@ class Step:
 
     def sees_all_code(self) -> bool:
         """Whether every write to a gradient since the backward pass has been noticed."""
+        return False
+
+    def is_scaled_by_hand(self, loss: Suspect) -> bool:
+        """As in `loss * 1024`, with float16 gradients."""
         return False
 
     def micro_batches_left(self) -> int:
