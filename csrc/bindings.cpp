@@ -21,10 +21,6 @@
 namespace nancheck {
 namespace {
 
-std::optional<Layout> readable_layout(py::handle tensor, dlpack::Device device) {
-  return readable_layout_if(tensor, [device](const auto& found) { return found.device == device; });
-}
-
 std::vector<int64_t> unscalable(const py::sequence& tensors) {
   const auto is_real = [](const auto& found) { return dlpack::parts_of(found) == 1; };
   std::vector<int64_t> indices;

@@ -59,10 +59,9 @@ int64_t fingerprint(const py::list& references, const py::list& containers) {
 }
 
 bool is_plainly_finite(py::handle tree) {
-  const auto is_on_host = [](const auto& found) { return found.device == dlpack::kHost; };
   const py::list tensors = tensors_in(tree);
   for (const py::handle tensor : tensors) {
-    const std::optional<Layout> layout = readable_layout_if(tensor, is_on_host);
+    const std::optional<Layout> layout = readable_layout(tensor, dlpack::kHost);
     if (!layout || layout->dtype == Dtype::kFloat16) return false;
     if (!is_true(get(tensor, NAME("is_leaf")))) return false;
     Record found;

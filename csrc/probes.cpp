@@ -118,10 +118,9 @@ py::object call_probe(py::handle probe, py::handle args, py::handle kwargs) {
   const py::object runner = this_thread[NAME("runner")];
   if (!runner) {
     if (stands_aside(watches)) return run();
-    const py::object named = kwargs ? shared(kwargs) : py::dict();
-    if (py::object output = glance_at(probes.routine(probe), function(), args, named))
-      return output;
-    return call_users(probes.outermost(probe), pack(probe, module, function(), args, named), {});
+    const py::object callee = function(), named = kwargs ? shared(kwargs) : py::dict();
+    if (py::object output = glance_at(probes.routine(probe), callee, args, named)) return output;
+    return call_users(probes.outermost(probe), pack(probe, module, callee, args, named), {});
   }
   if (!py::type::handle_of(runner).is(probes.runner_type) || !is_true(probes.passes_by(runner))) {
     return in_python();

@@ -68,6 +68,10 @@ std::optional<Layout> readable_layout_if(py::handle tensor, Wanted wanted) {
   }
 }
 
+inline std::optional<Layout> readable_layout(py::handle tensor, dlpack::Device device) {
+  return readable_layout_if(tensor, [device](const auto& found) { return found.device == device; });
+}
+
 // Below this a scan takes about a microsecond, and winning the GIL back can take milliseconds.
 constexpr int64_t kReleaseGilBytes = 64 * 1024;
 

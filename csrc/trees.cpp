@@ -1,9 +1,7 @@
 #include "trees.h"
 
-#include <algorithm>
 #include <unordered_map>
 #include <unordered_set>
-#include <vector>
 
 #include "tensors.h"
 
@@ -84,7 +82,6 @@ class DataCopier {
 
   py::object copy(py::handle value, int64_t depth, bool in_object) {
     if (is_plain_atom(value)) return shared(value);
-    if (std::count(atoms_.begin(), atoms_.end(), Py_TYPE(value.ptr()))) return shared(value);
     if (const auto done = done_.find(value.ptr()); done != done_.end()) return done->second;
     if (depth == trees.max_depth) return {};
     py::object result;
@@ -123,7 +120,7 @@ class DataCopier {
     const bool is_cache = in_object && count * size > small_bytes_;
     if ((count && !description.data) || (is_cache && !shares_) || !has_room(count * size))
       return {};
-    if (is_cache) return get(value, NAME("data"));  // a third of the cost of `detach`
+    if (is_cache) return get(value, NAME("data"));
     if (count && !is_stored(value, description, extent * size)) return {};
     return call_method(value, NAME("clone"));
   }
@@ -154,11 +151,8 @@ class DataCopier {
 
   py::object object(py::handle value, int64_t depth, bool in_object) {
     const Outline outline(value);
+    if (outline.is_simple && outline.shape == kAtom) return shared(value);
     if (!outline.is_simple || ++objects_ > trees.max_objects) return {};
-    if (outline.shape == kAtom) {
-      atoms_.push_back(Py_TYPE(value.ptr()));
-      return shared(value);
-    }
     if (outline.shape == kDict) return ordered_dict(value, depth, in_object);
     const py::object attributes = vars(value);
     if (!is_true(attributes)) return shared(value);
@@ -189,7 +183,6 @@ class DataCopier {
   const int64_t room_, small_bytes_;
   const bool shares_;
   int64_t objects_ = 0;
-  std::vector<PyTypeObject*> atoms_;
   std::unordered_map<PyObject*, py::object> done_;
 };
 

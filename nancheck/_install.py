@@ -14,7 +14,8 @@ from torch.optim import Optimizer
 from nancheck import _arguments, _log, _patches, _torch
 from nancheck._adapters.wrappers import layers_of
 from nancheck._capture.savepoint import size_of
-from nancheck._hooks.function_mode import listen_from_install
+from nancheck._hooks.attention import Start
+from nancheck._hooks.function_mode import listen
 from nancheck._hooks.threads import machine
 from nancheck._incident import Incident
 from nancheck._inventory import choose_blocks, name_filter, share_of_host_memory
@@ -134,8 +135,8 @@ def install(
             "nancheck.install: `include` and `exclude` leave no module to measure. They take "
             'shell patterns such as "decoder.*", on the names in `named_modules()`'
         )
-    if outside:
-        listen_from_install(monitor._watch)
+    if outside:  # a model that only infers must not pay for notes between its calls
+        listen(Start.STEP, trains=monitor._watch.is_trainable and model.training)
     return monitor
 
 

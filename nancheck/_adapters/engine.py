@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
+from nancheck._capture.recording import Recording
 from nancheck._capture.stand_ins import multiply_by_scale
 from nancheck._capture.tape import Kind
 from nancheck._capture.trees import tensors_in
@@ -48,18 +49,19 @@ def guarded(adapter: Adapter) -> Iterator[bool]:
 
 def run_scaling(scale: Tensor | float, original: Callable[..., Any], *args: Any) -> Any:
     """Around a function that multiplies its last argument, the loss, by `scale`."""
-    if not _note_losses(args[-1]):
+    if note_losses(args[-1]) is None:
         return original(*args)
     return run_as_one_entry(Kind.SCALE, original, args, {}, (multiply_by_scale, (args[-1], scale)))
 
 
 @contained("noting a scaled loss")
-def _note_losses(losses: Any) -> bool:
+def note_losses(losses: Any) -> Recording | None:
+    """They are about to be scaled. Return their step."""
     with ModeHidden():
         if thread.busy or (recording := step_behind(tensors_in(losses))) is None:
-            return False
+            return None
         machine.loss_is_scaled(recording, recording.losses_among(tensors_in(losses)))
-    return True
+    return recording
 
 
 def note_unknown(watch: Watch, engine: str, what: str, *, guards: bool) -> None:

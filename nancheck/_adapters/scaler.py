@@ -9,18 +9,17 @@ from torch import Tensor
 from torch.amp import GradScaler
 
 from nancheck import _scaler, _torch
+from nancheck._adapters.engine import note_losses
 from nancheck._adapters.fused import ScaledGate, why_no_flag
 from nancheck._adapters.optimizer import TorchOptimizer
 from nancheck._capture.stand_ins import divide_gradients, multiply_by_scale
 from nancheck._capture.tape import Kind
-from nancheck._capture.trees import tensors_in
 from nancheck._faults import contained
 from nancheck._hooks import updates
-from nancheck._hooks.backward import step_behind
 from nancheck._hooks.checkpoints import run_scaler_state
 from nancheck._hooks.frames import caller
-from nancheck._hooks.function_mode import ModeHidden, run_as_one_entry
-from nancheck._hooks.threads import machine, thread
+from nancheck._hooks.function_mode import run_as_one_entry
+from nancheck._hooks.threads import machine
 from nancheck._hooks.wrapping import original_of, undo_for, wrap_method
 from nancheck._step.adapter import Gate, LossScale
 from nancheck._step.state import Update
@@ -120,7 +119,7 @@ def _begin(scaler: GradScaler, optimizer: Any) -> Update | None:
 @_torch.compiled_through
 def run_scale(original: Callable[..., Any], scaler: GradScaler, outputs: Any) -> Any:
     """Stands in for GradScaler.scale, where the loss can be seen before scaling."""
-    scale = _note_losses(scaler, outputs)
+    scale = _note_scale(scaler, outputs)
     if scale is None:
         return original(scaler, outputs)
     stand_in = multiply_by_scale, (outputs, scale)
@@ -128,13 +127,9 @@ def run_scale(original: Callable[..., Any], scaler: GradScaler, outputs: Any) ->
 
 
 @contained("noting a scaled loss")
-def _note_losses(scaler: GradScaler, outputs: Any) -> Tensor | float | None:
-    if thread.busy or not scaler.is_enabled() or _torch.is_tracing():
+def _note_scale(scaler: GradScaler, outputs: Any) -> Tensor | float | None:
+    if not scaler.is_enabled() or _torch.is_tracing() or not (recording := note_losses(outputs)):
         return None
-    with ModeHidden():
-        if (recording := step_behind(tensors_in(outputs))) is None:
-            return None
-        machine.loss_is_scaled(recording, recording.losses_among(tensors_in(outputs)))
     if recording.outside and _torch.UNSCALE_METHOD not in vars(scaler):
         wrap_method(undo_for(scaler), scaler, _torch.UNSCALE_METHOD, _run_unscale)
     scale = _torch.scale_of(scaler)

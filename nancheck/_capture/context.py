@@ -85,11 +85,12 @@ class RandomState:
         self._python = _PYTHONS_MEMORY.raw, _PYTHONS.gauss_next
         self._numpy = _numpy_reader(quick)()
 
-    def readers(self) -> tuple[Callable[[], Any], ...]:
-        """They read the host's part of a quick state again, and run no Python."""
-        generators = (generator.get_state for generator, _ in self._generators)
+    @staticmethod
+    def readers(generators: Iterable[torch.Generator]) -> tuple[Callable[[], Any], ...]:
+        """They read the host's part of a quick state, and run no Python."""
+        torchs = (generator.get_state for generator in (torch.default_generator, *generators))
         python = partial(bytes, _PYTHONS_MEMORY), partial(getattr, _PYTHONS, "gauss_next")
-        return *python, _numpy_reader(True), *generators
+        return *python, _numpy_reader(True), *torchs
 
     def take_readings(self, readings: tuple[Any, ...]) -> None:
         self._python, (self._numpy, *states) = readings[:2], readings[2:]

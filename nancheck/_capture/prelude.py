@@ -82,7 +82,7 @@ class Prelude(Recording):
         self.tape.bytes += tensor.nbytes
         self.tape.name(tensor, given)
         # These notes belong to the thread, and must not keep the model alive.
-        if isinstance(source, Call) and "function" in vars(source):
+        if isinstance(source, Call):
             source.let_go()
         self.findings[given] = Copier((nn.Module, *_KEPT), _weakly).copy(finding)
 

@@ -3,6 +3,7 @@
 import os
 import sys
 import sysconfig
+from collections.abc import Iterator
 from functools import lru_cache
 from types import FrameType
 from typing import NamedTuple
@@ -35,6 +36,18 @@ def is_users(filename: str) -> bool:
 @lru_cache(maxsize=4096)
 def is_ours(filename: str) -> bool:
     return filename.startswith(_OURS)
+
+
+def stack(frame: FrameType | None, stop: FrameType | None = None) -> Iterator[FrameType]:
+    """From the inside out. Unlike `traceback.walk_stack`, it works out no line numbers."""
+    while frame is not None and frame is not stop:
+        yield frame
+        frame = frame.f_back
+
+
+def callers_frames() -> Iterator[FrameType]:
+    """Those that are not nancheck's."""
+    return (frame for frame in stack(sys._getframe(1)) if not is_ours(frame.f_code.co_filename))
 
 
 def module_of(frame: FrameType) -> nn.Module | None:

@@ -195,10 +195,9 @@ class Tape:
         copied = not binary.missing and binary.module.copy_data(
             args, kwargs, known, min(room, sys.maxsize), OBJECT_COPY_BYTES, call.is_alone
         )
-        if not copied or type(kwargs.get("generator")) is Generator:
-            return False
-        call.data, call.bytes = copied
-        return True
+        if copied:
+            call.data, call.bytes = copied
+        return bool(copied)
 
     def freeze(self, entry: Entry, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """Keep the entry's arguments as they are now; the entry is about to run."""
@@ -441,5 +440,5 @@ class Call(Entry, ModuleCall):
         self.saved, self._own = {}, None
 
     def let_go(self) -> None:
-        self._own = self.saved.pop(self.function, None)
+        self._own = self.saved.pop(self.function, self._own)
         super().let_go()

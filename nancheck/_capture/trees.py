@@ -99,7 +99,7 @@ _slots_of: Callable[[type], tuple[types.MemberDescriptorType, ...]] = lru_cache(
 def _outline_of(kind: type) -> tuple[_Shape, bool]:
     """For `csrc/trees.cpp`: the shape, and whether it can share or copy one by itself."""
     if (shape := _shape_of(kind)) is _Shape.ATOM:
-        return shape, kind not in (np.ndarray, *_DUPLICATED)
+        return shape, kind not in (np.ndarray, torch.Generator, *_DUPLICATED)
     is_special = _slots_of(kind) or issubclass(kind, (types.SimpleNamespace, *_DUPLICATED))
     is_special = is_special and kind is not types.SimpleNamespace
     is_open = shape >= _Shape.DATACLASS or issubclass(kind, OrderedDict)

@@ -22,7 +22,7 @@ BORN_HERE = -1
 FROM_MASK = -2  # a deliberate inf that became a NaN here
 
 # In the domain of nearly every function, and no pole of any.
-_HEALED = 0.625
+HEALED = 0.625
 # Each origin costs a run. When more meet, the run is ruined already and the earliest are enough.
 _MAX_ORIGINS = 6
 # As for sparse and float8 tensors, or a shape that depends on the values.
@@ -35,7 +35,7 @@ def only_passes_on(invocation: Invocation, spoiled: Container[int]) -> bool:
 
     def heal(value: Any) -> Any:
         if id(value) in spoiled:
-            return value.nan_to_num(_HEALED, _HEALED, _HEALED)
+            return value.nan_to_num(HEALED, HEALED, HEALED)
         return value.clone() if invocation.writes(value) else value
 
     operator = invocation.operator  # a custom one may draw, or have effects, without saying so
@@ -101,7 +101,7 @@ class Experiment:
     def _run(self, kept: Origin | None, as_nan: bool = False) -> list[Tensor]:
         def heal(value: Any) -> Any:
             if isinstance(value, float) and not math.isfinite(value):
-                return value if kept is self._constant else _HEALED
+                return value if kept is self._constant else HEALED
             if not isinstance(value, Tensor):
                 return value
             tensor = self._before.get(id(value), value)
@@ -109,7 +109,7 @@ class Experiment:
                 return tensor.clone() if tensor is not value else tensor
             nonfinite = ~tensor.isfinite()
             stays = nonfinite & (self._labels[id(value)] == (kept.index if kept else BORN_HERE))
-            healed = tensor.clone().masked_fill_(nonfinite & ~stays, _HEALED)
+            healed = tensor.clone().masked_fill_(nonfinite & ~stays, HEALED)
             return healed.masked_fill_(stays, math.nan) if as_nan else healed
 
         if self._random is not None:

@@ -7,14 +7,14 @@ the replay disagrees with the step's records and is not believed.
 
 import math
 import sys
-from types import FrameType
+from itertools import takewhile
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from nancheck import _torch
-from nancheck._capture.sites import is_ours
+from nancheck._capture.sites import callers_frames, stack
 from nancheck._diagnosis.invocation import Invocation
 
 _LOW = 2**32 - 1
@@ -69,7 +69,7 @@ class CompiledRandom:
         name = invocation.name
         if name not in (*_UNIFORM, *_NORMAL, "native_dropout", "bernoulli"):
             return None
-        region, caller = self._region()
+        region = self._region()
         if region is None or invocation.generators():
             return None
         first, rest = invocation.args[0], invocation.args[1:]
@@ -79,34 +79,28 @@ class CompiledRandom:
             keep = self._like(first, region, False).to(first.dtype) > rest[0]
             return keep * first * (1 / (1 - rest[0])), keep
         if name == "bernoulli":
-            return self._bernoulli(invocation, region, caller)
+            return self._bernoulli(invocation, region)
         options = {key: value for key, value in invocation.kwargs.items() if key != "generator"}
         make: Any = torch.empty_like if name.endswith("like") else torch.empty
         result = make(first, **options)
         return result.copy_(self._like(result, region, name in _NORMAL))
 
-    def _bernoulli(self, invocation: Invocation, region: object, caller: FrameType) -> Any:
+    def _bernoulli(self, invocation: Invocation, region: object) -> Any:
         first, chance = invocation.args[0], next(iter(invocation.args[1:]), None)
         if not invocation.written and chance is None:
             return (self._like(first.contiguous(), region, False) < first).to(first.dtype)
         if not invocation.written or not isinstance(chance, float):
             return None
-        if "bernoulli_" not in caller.f_code.co_names:  # the CPU's dropout, taken apart
+        if "bernoulli_" not in next(callers_frames()).f_code.co_names:  # dropout, taken apart
             return first.copy_(self._like(first, region, False).to(first.dtype) > 1 - chance)
         return None if first.is_cpu else first.copy_(self._like(first, region, False) < chance)
 
-    def _region(self) -> tuple[object | None, FrameType]:
-        """The outermost compiled call that is running, and the code that asks for numbers."""
-        region: object = self if self.in_compiled_call else None
-        frame: FrameType | None = sys._getframe(1)
-        caller = None
-        while frame is not None and frame.f_code.co_name != "_run_entry":
-            if caller is None and not is_ours(frame.f_code.co_filename):
-                caller = frame
-            if not self.in_compiled_call and _torch.runs_compiled_code(frame):
-                region = frame
-            frame = frame.f_back
-        return region, caller or sys._getframe(1)
+    def _region(self) -> object | None:
+        """The outermost compiled call that is running."""
+        if self.in_compiled_call:
+            return self
+        own = takewhile(lambda frame: frame.f_code.co_name != "_run_entry", stack(sys._getframe()))
+        return next(filter(_torch.runs_compiled_code, reversed(list(own))), None)
 
     def _like(self, tensor: Tensor, region: object, normal: bool) -> Tensor:
         """The numbers follow the order of the tensor's memory."""

@@ -20,8 +20,10 @@ from nancheck._diagnosis.micro_batches import micro_batches, tags_for, tags_in_p
 from nancheck._diagnosis.origin import Float8Scale, Origin, Source
 from nancheck._incident import Phase
 from nancheck._ops.table import read_stats
+from nancheck._step.adapter import NO_STAGE
 from nancheck._step.damage import Damage
 from nancheck._step.harm import Harm, Sign
+from nancheck._step.watch import link_of
 
 
 def from_origin(origin: Origin, harm: Harm) -> Finding:
@@ -52,7 +54,7 @@ def from_origin(origin: Origin, harm: Harm) -> Finding:
 def _place_in_step(finding: Finding, origin: Origin, entry: Entry, harm: Harm) -> None:
     recording = notes_of(harm.recording)
     calls = (other for other in recording.tape.entries if isinstance(other, Call))
-    is_stage = any(watch.link(call.function) for call in calls for watch in harm.steps)
+    is_stage = any(link_of(harm.steps, call.function) is not NO_STAGE for call in calls)
     parts = (
         _micro_batches_of_stage(recording.tape.entries, entry)
         if is_stage

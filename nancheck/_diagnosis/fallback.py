@@ -12,11 +12,11 @@ from nancheck._capture.trees import leaves
 from nancheck._diagnosis.evidence import any_nonfinite, by_visit, is_outermost
 from nancheck._diagnosis.finding import Fault, Finding
 from nancheck._masks import has_overflowed, is_spoiled
-from nancheck._step.adapter import Link
 from nancheck._step.damage import find_damage
 from nancheck._step.harm import Harm, Sign
 from nancheck._step.ranks import own_rank
 from nancheck._step.records import RecordLog, Role, Visit
+from nancheck._step.watch import link_of
 
 
 @dataclass
@@ -119,13 +119,8 @@ def _between(
     return [f"it was born {' and '.join(words)}"] if words else []
 
 
-def _link(harm: Harm, visit: Visit) -> Link:
-    links = (watch.link(visit.call.function) for watch in harm.steps)
-    return next(filter(None, links), Link(earlier=False, later=False))
-
-
 def _from_inputs(harm: Harm, root: _Node) -> Finding:
-    if _link(harm, root.visit).earlier:
+    if link_of(harm.steps, root.visit.call.function).earlier:
         return from_another_rank()
     call = cast("Call", root.visit.call)
     values = (v for _, v in leaves(call.arguments, objects=True, stop_at=Value))
@@ -159,7 +154,7 @@ def _after_finite_outputs(harm: Harm, log: RecordLog) -> Finding:
             note += ", so the value may have come from another rank"
         return Finding(None, notes=[note])
     if any(v.call is spoiled[0].call and is_outermost(v) for v in spoiled):
-        if _link(harm, spoiled[0]).later:
+        if link_of(harm.steps, spoiled[0].call.function).later:
             return from_another_rank()
         note = "the gradient was already non-finite when it came back from the code after the model"
         return Finding(None, notes=[note])

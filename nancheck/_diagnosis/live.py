@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from nancheck import _torch
-from nancheck._capture.sites import Site, is_users, module_of
+from nancheck._capture.sites import Site, is_users, module_of, stack
 from nancheck._capture.tape import Entry, Kind
 from nancheck._diagnosis.blame import Experiment
 from nancheck._diagnosis.invocation import Invocation
@@ -39,13 +39,12 @@ class _AnyModulePlaces(Places):
 
     def _locate(self, top: FrameType | None, stop: FrameType | None) -> Site:
         """The model is the outermost running module, unless that is one of torch's losses."""
-        frame, filename, lineno, modules = top, None, None, []
-        while frame is not None and frame is not stop:
+        filename, lineno, modules = None, None, []
+        for frame in stack(top, stop):
             if filename is None and is_users(frame.f_code.co_filename):
                 filename, lineno = frame.f_code.co_filename, frame.f_lineno
             if (module := module_of(frame)) is not None:
                 modules.append(module)
-            frame = frame.f_back
         if not modules or type(modules[-1]).__module__ == nn.MSELoss.__module__:
             return Site(filename, lineno)
         # Checkpointing runs a part of the model again, with nothing around it.

@@ -15,7 +15,7 @@ from torch.autograd.graph import Node
 
 from nancheck import _torch
 from nancheck._capture.functions import running_function
-from nancheck._capture.sites import Site, is_ours, is_users, locate
+from nancheck._capture.sites import Site, is_ours, is_users, locate, stack
 from nancheck._capture.tape import Entry
 from nancheck._diagnosis.origin import Place
 
@@ -81,10 +81,7 @@ class Places:
         return None
 
     def _frames(self) -> Iterator[FrameType]:
-        frame: FrameType | None = sys._getframe(1)
-        while frame is not None and frame is not self._bottom:
-            yield frame
-            frame = frame.f_back
+        return stack(sys._getframe(1), self._bottom)
 
     def tag_later(self, outputs: list[Tensor], place: Place) -> None:
         self._untagged.append((outputs, place))

@@ -11,6 +11,7 @@ from torch.amp import GradScaler
 from torch.optim import Optimizer
 
 from nancheck import _torch
+from nancheck._capture.sites import stack
 from nancheck._diagnosis.invocation import Invocation
 from nancheck._diagnosis.taint import storage_of
 from nancheck._incident import Phase
@@ -25,15 +26,13 @@ class Callers(NamedTuple):
     def find(cls) -> "Callers":
         scaling = starts_backward = False
         update = None
-        frame: FrameType | None = sys._getframe(1)
-        while frame is not None:
+        for frame in stack(sys._getframe(1)):
             code = frame.f_code
             starts_backward |= code is _torch.ROOT_GRADIENT_CODE
             if code.co_name == "scale":
                 scaling |= isinstance(frame.f_locals.get("self"), GradScaler)
             elif code.co_name == "step" and _optimizer_of(frame) is not None:
                 update = frame
-            frame = frame.f_back
         return cls(scaling, starts_backward and not _torch.in_backward(), update)
 
 

@@ -10,6 +10,7 @@ from nancheck._capture.prelude import Prelude
 from nancheck._capture.recording import Recording, notes_of
 from nancheck._capture.tape import Entry, Kind, Value
 from nancheck._diagnosis import search
+from nancheck._diagnosis.blame import HEALED
 from nancheck._diagnosis.earlier import isolate_other_modules
 from nancheck._diagnosis.invocation import Invocation, flat, is_real_type, real
 from nancheck._diagnosis.origin import Origin, culprit
@@ -18,8 +19,6 @@ from nancheck._diagnosis.step_tracer import StepTracer
 from nancheck._diagnosis.taint import storage_of
 from nancheck._hooks.looks import is_raised_on_purpose, names_it
 from nancheck._step.harm import Harm
-
-_HEALED = 0.625
 
 
 class _RefusalTracer(StepTracer):
@@ -64,11 +63,11 @@ class _RefusalTracer(StepTracer):
 
         def heal(value: Any) -> Any:
             if isinstance(value, float) and not math.isfinite(value):
-                return _HEALED
+                return HEALED
             if not isinstance(value, Tensor):
                 return value
             if real([value]):
-                return value.masked_fill(~value.isfinite(), _HEALED)
+                return value.masked_fill(~value.isfinite(), HEALED)
             return value.new_zeros(value.shape) if self._behind(value) else value.clone()
 
         try:

@@ -32,10 +32,10 @@ from nancheck._hooks.threads import traffic
 from nancheck._hooks.updates import ReplayReachedUpdate
 from nancheck._incident import NonFiniteError
 from nancheck._ops.table import read_stats
-from nancheck._step.adapter import Link
+from nancheck._step.adapter import NO_STAGE, Link
 from nancheck._step.records import RecordLog, Role, Visit
 from nancheck._step.together import Course, Together
-from nancheck._step.watch import Watch
+from nancheck._step.watch import Watch, link_of
 
 
 class HarmNotRepeated(Unavailable):
@@ -73,7 +73,8 @@ class Replay:
         self.unwritten: set[tuple[Role, Visit]] = set()  # records that chance had a part in
         self.shares: Shares | None = None
         self.clipped: list[Tensor] = []  # no clip runs once one of their gradients is non-finite
-        self.left_out_clip = self.has_room_for_gradients = False
+        self.is_abridged = False  # it left out a clip, or the sums of its gradients
+        self.has_room_for_gradients = False
         self.dropped: dict[int, list[Origin]] = {}  # the origins in gradients, by their leaf's id
         self.errors: dict[Entry, Exception] = {}
         self._values: dict[Value, Tensor] = {}
@@ -143,8 +144,9 @@ class Replay:
         origins += self.tracer.origins_of(tensor)
 
     def _link(self, call: Entry | None) -> Link:
-        links = (w.link(call.function) for w in self.recording.snapshots if isinstance(call, Call))
-        return next(filter(None, links), Link(earlier=False, later=False))
+        return (
+            link_of(self.recording.snapshots, call.function) if isinstance(call, Call) else NO_STAGE
+        )
 
     def _follow_stage(self, entry: Entry) -> None:
         """Activations come from the stage before, and their gradients from the one after."""
@@ -198,7 +200,7 @@ class Replay:
             or _touches_gradients(self.recording.tape.entries)
         ):
             return
-        self.left_out_clip = True
+        self.is_abridged = True
         for leaf in own:
             self.sandbox.enter_context(leaf.register_post_accumulate_grad_hook(self._drop_gradient))
 
@@ -249,8 +251,8 @@ class Replay:
         return tensor
 
     def _run_entry(self, entry: Entry) -> None:
-        if entry.kind is Kind.CLIP and (self.left_out_clip or self.spoiled_gradients(self.clipped)):
-            self.left_out_clip = True  # it would only spread that, and slowly
+        if entry.kind is Kind.CLIP and (self.is_abridged or self.spoiled_gradients(self.clipped)):
+            self.is_abridged = True  # it would only spread that, and slowly
             return
         adapters = [adapter for watch in self.recording.snapshots for adapter in watch.adapters]
         if any(

@@ -285,7 +285,7 @@ def _gradient_origin(recording: Recording, harm: Harm) -> Origin | None:
         replay.drop_gradients_if_crowded(harm.checked)
 
     def read_without_clip(replay: Replay) -> list[Origin] | None:
-        return origins_in(replay) or ([] if replay.left_out_clip else None)
+        return origins_in(replay) or ([] if replay.is_abridged else None)
 
     find = partial(replay_and_read, recording, recording.tape.entries, leaves=harm.checked)
     origins = [] if harm.is_saved else find(read_without_clip, prepare=spare_the_clip)

@@ -4,7 +4,6 @@ import copy
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-import torch
 from torch import Tensor
 
 from nancheck import _masks
@@ -16,21 +15,18 @@ from nancheck._diagnosis import faults, search
 from nancheck._diagnosis.finding import Fault
 from nancheck._diagnosis.origin import Origin, Source, culprit
 from nancheck._diagnosis.replay import CANNOT_REPLAY, Replay
-from nancheck._ops.record import Records, Stats
+from nancheck._measures.swallowed import Overflow
+from nancheck._ops.record import Records
 from nancheck._step.records import Measured
 from nancheck._step.state import Step
 
 Result = TypeVar("Result")
-_Overflow = tuple[Site, str | None, float, Stats, torch.dtype]
 
 
-def overflows_in(step: Step) -> list[_Overflow] | None:
-    """Those of the forward pass, in order. None if the step cannot be replayed.
+def overflows_in(step: Step) -> list[Overflow] | None:
+    """Those of the forward pass, in order. None if the step cannot be replayed."""
 
-    Each is its site, its operation, the largest input, the result, and the type of that.
-    """
-
-    def read(replay: Replay) -> list[_Overflow]:
+    def read(replay: Replay) -> list[Overflow]:
         found = []
         for origin in filter(_is_overflow, replay.tracer.taints.origins):
             place = origin.place

@@ -36,9 +36,10 @@ from nancheck._hooks.probes import Probe, probe_of
 from nancheck._hooks.runner import Runner
 from nancheck._hooks.threads import end_glances, machine, thread, traffic
 from nancheck._ops import binary
+from nancheck._step.adapter import NO_STAGE
 from nancheck._step.records import Visit
 from nancheck._step.state import Stage, Suspect
-from nancheck._step.watch import LeadIn, Watch
+from nancheck._step.watch import LeadIn, Watch, link_of
 
 _NUMBER = attrgetter("number")
 
@@ -77,14 +78,18 @@ def run_outermost(
         return output
     except BaseException as error:
         if begun is not None:
-            refusals.entry_raised(error, begun[0], begun[1].call, (args, kwargs))
-            _fail(begun[0])
+            _fail(*begun, error, (args, kwargs))
         raise
     finally:
         show_mode()
 
 
-_fail = contained("ending a call")(machine.call_fails)
+@contained("ending a call")
+def _fail(
+    recording: Recording, runner: Runner, _: Visit, error: BaseException, inputs: Any
+) -> None:
+    refusals.entry_raised(error, recording, runner.call, inputs)
+    machine.call_fails(recording)
 
 
 def _record_late(
@@ -98,12 +103,11 @@ def _record_late(
     finally:
         traffic.leave()
     if begun is not None:
-        mend(call := begun[1].call)
+        mend(begun[1].call)
         if error is None:
             _end(*begun, output)
         else:
-            refusals.entry_raised(error, begun[0], call, arguments)
-            _fail(begun[0])
+            _fail(*begun, error, arguments)
 
 
 @_torch.never_compiled
@@ -271,7 +275,8 @@ def _end(recording: Recording, runner: Runner, visit: Visit, output: Any) -> Non
 
 def _is_stage_that_votes(recording: Recording, call: Call) -> bool:
     """A frozen stage must not act by itself in the middle of a pipeline's schedule."""
-    return any(watch.link(call.function) and watch.optimizers() for watch in recording.snapshots)
+    stages = (w for w in recording.snapshots if link_of([w], call.function) is not NO_STAGE)
+    return any(map(Watch.optimizers, stages))
 
 
 class UnwatchedCalls:

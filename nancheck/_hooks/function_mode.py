@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 from nancheck import _torch
 from nancheck._capture.prelude import OtherModule
 from nancheck._capture.recording import Recording, notes_of
+from nancheck._capture.sites import callers_frames
 from nancheck._capture.tape import Entry, Kind
 from nancheck._faults import contained
 from nancheck._hooks import before_model, looks, noting, refusals
@@ -25,7 +26,7 @@ from nancheck._hooks.uses import Use, use_of
 from nancheck._hooks.wrapping import undo_for, wrap_method
 from nancheck._ops import handover
 from nancheck._step.state import Stage
-from nancheck._step.watch import Watch, active_watches
+from nancheck._step.watch import active_watches
 
 # These leave their fused path under any function mode, which changes results.
 FUSED = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
@@ -116,18 +117,9 @@ def _leave_compiler_alone(*trigger: object) -> None:
 
 
 @_torch.never_compiled
-def listen(start: Start) -> None:
+def listen(start: Start, *, trains: bool = True) -> None:
     """The loop may be about to prepare a batch."""
-    attention.listen(start)
-    if thread.runner is None and not thread.busy:
-        ensure_mode()
-
-
-def listen_from_install(watch: Watch) -> None:
-    """A model that only infers must not pay for notes between its calls."""
-    attention.listen(
-        Start.STEP, trains=watch.is_trainable and bool(getattr(watch.model, "training", 0))
-    )
+    attention.listen(start, trains=trains)
     if thread.runner is None and not thread.busy:
         ensure_mode()
 
@@ -280,10 +272,8 @@ def _before_other_module(
 @contained("following a data loader")
 def _follow_loader() -> None:
     """Its iterator has just told the profiler of its next batch."""
-    frame: Any = sys._getframe(1)
-    while frame is not None and frame.f_code.co_name != "__next__":
-        frame = frame.f_back
-    iterator = None if frame is None else frame.f_locals.get("self")
+    asking = (frame for frame in callers_frames() if frame.f_code.co_name == "__next__")
+    iterator = next((frame.f_locals.get("self") for frame in asking), None)
     if hasattr(iterator, _torch.NEXT_BATCH) and _torch.NEXT_BATCH not in vars(iterator):
         wrap_method(undo_for(iterator), iterator, _torch.NEXT_BATCH, _run_loader)
 

@@ -118,7 +118,7 @@ class Routine:
         return self.mark == binary.module.fingerprint(self.modules, self.containers)
 
     def expect(self, watch: Watch, args: Any, kwargs: Any) -> None:
-        self.readers = RandomState((), watch.generators, quick=True).readers()
+        self.readers = RandomState.readers(watch.generators)
         self.count, self.names = len(args), tuple(kwargs)
         self.questions = *_QUESTIONS, traffic.replay.locked
         self.answers = *(ask() for ask in _QUESTIONS), False
@@ -142,18 +142,13 @@ class Routine:
 @contained("ending a call")
 def allow(probe: Probe, call: Call, arguments: Any, output: Any, record: Record) -> None:
     """After a call that stood alone, and was recorded."""
-    (args, kwargs), watches = arguments, probe.watches
-    if binary.missing or len(watches) != 1 or not any(map(_is_token, (*args, *kwargs.values()))):
+    if binary.missing or len(probe.watches) != 1:
         return
-    (watch,) = watches
+    (args, kwargs), (watch,) = arguments, probe.watches
     is_unusual = call.training or call.is_compiled or call.borrows_weights or call.uses_threads
-    if (
-        is_unusual
-        or "generator" in kwargs
-        or probe.has_met_half
-        or watch.devices
-        or watch.every == 1
-    ):
+    if is_unusual or probe.has_met_half or watch.devices or watch.every == 1:
+        return
+    if not any(map(_is_token, (*args, *kwargs.values()))):
         return
     if attention.stretches_left or not machine.needs_no_record(watch):
         return

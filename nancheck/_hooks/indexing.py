@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from nancheck import _torch
-from nancheck._capture.sites import is_ours
+from nancheck._capture.sites import callers_frames
 
 _LONG = 2**14
 
@@ -25,9 +25,7 @@ def note_if_slow(function: Any, index: Any) -> None:
     parts = index if type(index) is tuple else (index,)
     is_long = any(isinstance(p, np.ndarray) and p.ndim and len(p) >= _LONG for p in parts)
     if is_long and getattr(function, "__name__", "") in ("__getitem__", "__setitem__"):
-        frame = sys._getframe()
-        while frame.f_back is not None and is_ours(frame.f_code.co_filename):
-            frame = frame.f_back
+        frame = next(callers_frames())
         slow_instructions.setdefault(frame.f_code, set()).add(frame.f_lasti)
 
 
@@ -55,9 +53,8 @@ def step_around(around: Callable[[], AbstractContextManager[Any]] | None) -> Non
     if around is None and isinstance(current, _Tracer):
         sys.settrace(None)
     elif around is not None and current is None:
-        tracer, frame = _Tracer(around), sys._getframe().f_back
-        while frame is not None:
+        tracer = _Tracer(around)
+        for frame in callers_frames():
             if frame.f_code in slow_instructions:
                 frame.f_trace, frame.f_trace_opcodes = tracer, True
-            frame = frame.f_back
         sys.settrace(tracer)

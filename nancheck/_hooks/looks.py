@@ -12,6 +12,7 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Callable
+from itertools import islice
 from types import FrameType, TracebackType
 from typing import Any, NamedTuple
 
@@ -20,7 +21,7 @@ from torch import Tensor
 from nancheck import _masks, _torch
 from nancheck._capture.prelude import values_of
 from nancheck._capture.recording import Recording
-from nancheck._capture.sites import is_ours
+from nancheck._capture.sites import callers_frames
 from nancheck._capture.tape import Value
 from nancheck._ops.pieces import is_float, is_plain
 from nancheck._ops.table import read_stats
@@ -151,11 +152,7 @@ class _Trace:
             thread.trace.stop()
         self._notes, self._value, self._explain = notes, value, explain
         self.is_branch, self.lines_left, self._calls_left = is_branch, _MAX_LINES, _MAX_CALLS
-        frame: FrameType | None = sys._getframe(1)
-        frames: list[FrameType] = []
-        while frame is not None and len(frames) < _CALLERS:
-            frames += [] if is_ours(frame.f_code.co_filename) else [frame]
-            frame = frame.f_back
+        frames = list(islice(callers_frames(), _CALLERS))
         self.start = frames[0].f_code, frames[0].f_lineno
         thread.trace = self
         if sys.gettrace() is None:

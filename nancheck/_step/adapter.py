@@ -62,6 +62,9 @@ class Link(NamedTuple):
     later: bool
 
 
+NO_STAGE = Link(earlier=False, later=False)
+
+
 class Gate(Protocol):
     """Lets a flag on the device hold back one update, which the host queues without waiting."""
 

@@ -21,7 +21,7 @@ from nancheck._ops import handover
 from nancheck._ops.record import ABSMAX, NONFINITE
 from nancheck._ops.table import Table, read_records
 from nancheck._step import spread
-from nancheck._step.adapter import Adapter, Link, Shard
+from nancheck._step.adapter import NO_STAGE, Adapter, Link, Shard
 from nancheck._step.buffer_set import BufferSet
 from nancheck._step.buffers import Snapshot
 from nancheck._step.clips import Clips
@@ -67,6 +67,11 @@ def active_watches() -> list["Watch"]:
         if (watch := reference()) is not None and not watch.closed:
             found.append(watch)
     return found
+
+
+def link_of(watches: Iterable["Watch"], module: nn.Module) -> Link:
+    links = (adapter.link(module) for watch in watches for adapter in watch.adapters)
+    return next(filter(None, links), NO_STAGE)
 
 
 def _keys_of(mapping: "weakref.WeakKeyDictionary[Key, Any]") -> list[Key]:
@@ -168,9 +173,6 @@ class Watch(Run):
             named = {id(shard.parameter) for shard in found}
             found += [s for s in adapter.shards(model) if id(s.parameter) not in named]
         return found
-
-    def link(self, module: nn.Module) -> Link | None:
-        return next(filter(None, (adapter.link(module) for adapter in self.adapters)), None)
 
     @contained("looking for the engine that runs the model")
     def meet(self, wrappers: Iterable[object]) -> None:
