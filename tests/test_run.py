@@ -245,6 +245,12 @@ def test_flags_become_options(launched):
     assert launched("--no-directory", "train.py")[1] == {"directory": None}
 
 
+def test_every_flag_that_takes_a_value_takes_its_default(launched):
+    for name, parameter in inspect.signature(nancheck.install).parameters.items():
+        if type(value := parameter.default) in (int, str) and name != "directory":
+            assert launched(f"--{name.replace('_', '-')}={value}", "train.py")[1][name] == value
+
+
 @pytest.mark.parametrize("own", [["--", "-m", "x"], ["--e", "--ver", "-h"], ["", "-", "--every=x"]])
 def test_the_scripts_arguments_are_its_own(launched, own):
     assert launched("train.py", *own)[0][1:] == ["--", "train.py", *own]

@@ -37,7 +37,8 @@ def _help(name: str) -> str:
 def _add(parser: argparse.ArgumentParser, name: str) -> None:
     flag, parameter = name.replace("_", "-"), _OPTIONS[name]
     kinds = get_args(parameter.annotation) or (parameter.annotation,)  # the members of a union
-    choices = [choice for k in kinds if get_origin(k) is Literal for choice in get_args(k)]
+    literals = (kind for kind in (parameter.annotation, *kinds) if get_origin(kind) is Literal)
+    choices = [choice for literal in literals for choice in get_args(literal)]
     how: dict[str, Any]
     if parameter.default is True or name == "process_group":
         flag, how = f"no-{flag}", {"action": "store_false"}
