@@ -17,6 +17,8 @@ from nancheck._report.samples import samples_of
 from nancheck._step.harm import Spiked
 from nancheck._step.watch import Watch
 
+_MANY, _OFTEN = 16, 0.005  # spikes, and their share of the steps
+
 
 def spike_incident(
     spiked: Spiked,
@@ -48,6 +50,12 @@ def spike_incident(
         advice = "if neither the data nor the schedule has changed, lower the learning rate"
     elif finding.repeats is False:
         advice = FOR_UNREPEATED
+    elif spike.so_far >= max(_MANY, _OFTEN * spike.steps):
+        notes.append(f"{spike.so_far} of {spike.steps} steps have been skipped as spikes")
+        advice = (
+            "look at that data; if it is rare but sound, the model is not learning it, "
+            'so use on_spike="warn" and clip the gradients'
+        )
     elif finding.samples:
         advice = "look at that data, and remove it if it is corrupt"
     what = f"spike in the {' and the '.join(jumps)}"

@@ -23,6 +23,8 @@ from nancheck._step.usual import WINDOW, Usual, UsualLoss, UsualNorm
 # So many skips, in a row or within the window, are a lasting change.
 MAX_IN_A_ROW = 4
 MAX_IN_WINDOW = 8
+_CALM = 4  # steps in a row at the old level, after which a change was only a burst
+_MAX_KINDS = 64
 _STEADY_AFTER = 32  # steps; until then, the limit is that of a warning
 _SPREADS = 6  # from the median to the 97th percentile: 11 sigma of a normal distribution
 
@@ -38,67 +40,112 @@ class Spike(NamedTuple):
     loss: Jump
     in_a_row: int
     is_accepted: bool  # as the run's new level, from the next step on
+    so_far: int  # spikes
+    steps: int  # among so many
+
+
+Kind = frozenset[int]  # of a step: the ids of the parameters that it trains
+_Values = tuple[float, float]  # a norm and a loss
+
+
+class _Level:
+    """What is usual, and the limits that follow from it."""
+
+    def __init__(self) -> None:
+        self.norm: Usual = UsualNorm()
+        self.loss: Usual = UsualLoss()
+        self.limits = {"norm_limit": math.inf, "loss_limit": math.inf}
+        self.skipped: deque[tuple[int, _Values]] = deque()  # each with its step's count
+        self.former: _Level | None = None  # before a change that may turn out to be a burst
+        self.calm = 0
+
+    def learn(self, norm: float, loss: float) -> None:
+        """A step with no gradient, as in a group of equal rewards, says nothing of the others."""
+        renewed = 0 < norm < math.inf and self.norm.add(norm)
+        if (norm and math.isfinite(loss) and self.loss.add(loss)) or renewed:
+            largest = _limit(self.norm, 1.0)
+            self.limits = {"norm_limit": largest * largest, "loss_limit": _limit(self.loss, 0.2)}
+
+    def anew(self, values: Sequence[_Values]) -> "_Level":
+        level = _Level()
+        level.norm, level.loss = self.norm.anew(), self.loss.anew()
+        for norm, loss in values:
+            level.learn(norm, loss)
+        return level
+
+    def after(self, norm: float, loss: float) -> "_Level":
+        """The level that holds after this step, which was no spike."""
+        self.learn(norm, loss)
+        if (former := self.former) is None:
+            return self
+        is_low = 2 * norm <= former.norm.median + math.sqrt(former.limits["norm_limit"])
+        is_low &= 2 * loss <= former.loss.median + former.limits["loss_limit"]
+        self.calm = self.calm + 1 if is_low else 0
+        self.former = former if self.norm.size < WINDOW else None
+        return former if self.calm >= _CALM else self
 
 
 class SpikeGuard:
     """For the steps of one optimizer."""
 
     def __init__(self) -> None:
-        self._norm, self._loss = UsualNorm(), UsualLoss()
-        self._skipped: deque[tuple[int, float, float]] = deque()  # the step's count, and its values
+        self._levels: dict[Kind | None, _Level] = {None: _Level()}  # a rare task has its own
+        self._rows: dict[Kind, list[_Values]] = {}  # the spikes since a kind's last update
+        self._trained: Kind = frozenset()  # by the last update
         self._sizes = deque[int](maxlen=9)
-        self._count = self._in_a_row = self._losses = 0
-        self.limits = {"norm_limit": math.inf, "loss_limit": math.inf}
+        self._count = self._spikes = self._in_a_row = self._losses = 0
 
-    def limits_for(self, losses: int, size: int) -> dict[str, float]:
+    def limits_for(self, kind: Kind, losses: int, size: int) -> dict[str, float]:
         """An epoch's last step may be short. A mean of fewer samples varies more, and a sum of
         fewer negative losses is higher. `size` is that of the step's inputs, or 0."""
-        is_short, self._losses, limits = losses < self._losses, losses, dict(self.limits)
+        level = self._levels.get(kind) or self._levels[None]
+        is_short, self._losses, limits = losses < self._losses, losses, dict(level.limits)
         self._sizes.append(size)
         if 0 < size < (usual := statistics.median(self._sizes)):
             limits["norm_limit"] *= usual / size
             if (limit := limits["loss_limit"]) < math.inf:
-                limits["loss_limit"] += (limit - self._loss.median) * (math.sqrt(usual / size) - 1)
-        if is_short and self.limits["loss_limit"] < 0:
+                limits["loss_limit"] += (limit - level.loss.median) * (math.sqrt(usual / size) - 1)
+        if is_short and level.limits["loss_limit"] < 0:
             limits["loss_limit"] = math.inf
         return limits
 
-    def note(self, tally: Ballot) -> Spike | None:
+    def note(self, kind: Kind, tally: Ballot) -> Spike | None:
         """Every step whose gradients are finite comes here, in order."""
-        norm, loss = math.sqrt(tally.norm), tally.loss
-        self._count += 1
+        key, values = kind if kind in self._levels else None, (math.sqrt(tally.norm), tally.loss)
+        level, self._count = self._levels[key], self._count + 1
         if not tally.is_spike():
-            self._in_a_row = 0
-            self._learn(norm, loss)
+            self._in_a_row, self._trained, self._levels[key] = 0, kind, level.after(*values)
+            self._rows.pop(kind, None)
             return None
-        self._in_a_row += 1
-        self._skipped.append((self._count, norm, loss))
-        while self._skipped[0][0] <= self._count - WINDOW:
-            self._skipped.popleft()
-        spike = Spike(
-            Jump(norm, self._norm.median, tally.norm_is_high()),
-            Jump(loss, self._loss.median, tally.loss_is_high()),
-            self._in_a_row,
-            self._in_a_row >= MAX_IN_A_ROW or len(self._skipped) >= MAX_IN_WINDOW,
-        )
-        if spike.is_accepted:
-            self._accept()
-        return spike
+        self._spikes, self._in_a_row = self._spikes + 1, self._in_a_row + 1
+        norm = Jump(values[0], level.norm.median, tally.norm_is_high())
+        loss = Jump(values[1], level.loss.median, tally.loss_is_high())
+        in_a_row = self._in_a_row
+        is_accepted = self._accept_change(key, values) or self._accept_kind(kind, level, values)
+        return Spike(norm, loss, in_a_row, is_accepted, self._spikes, self._count)
 
-    def _accept(self) -> None:
-        self._norm.begin_anew()
-        self._loss.begin_anew()
-        for _, norm, loss in list(self._skipped)[-MAX_IN_A_ROW:]:
-            self._learn(norm, loss)
-        self._skipped.clear()
+    def _accept_change(self, key: Kind | None, values: _Values) -> bool:
+        level = self._levels[key]
+        level.skipped.append((self._count, values))
+        while level.skipped[0][0] <= self._count - WINDOW:
+            level.skipped.popleft()
+        if self._in_a_row < MAX_IN_A_ROW and len(level.skipped) < MAX_IN_WINDOW:
+            return False
+        new = self._levels[key] = level.anew([v for _, v in level.skipped][-MAX_IN_A_ROW:])
+        new.former = level if len(level.skipped) < MAX_IN_WINDOW else None
         self._in_a_row = 0
-        self.limits = dict.fromkeys(self.limits, math.inf)
+        self._rows.clear()
+        return True
 
-    def _learn(self, norm: float, loss: float) -> None:
-        renewed = math.isfinite(norm) and self._norm.add(norm)
-        if (math.isfinite(loss) and self._loss.add(loss)) or renewed:
-            largest = _limit(self._norm, 1.0)
-            self.limits = {"norm_limit": largest * largest, "loss_limit": _limit(self._loss, 0.2)}
+    def _accept_kind(self, kind: Kind, level: _Level, values: _Values) -> bool:
+        """Skipping all steps of a rare task would leave its own parameters untrained."""
+        if kind <= self._trained or max(len(self._rows), len(self._levels)) > _MAX_KINDS:
+            return False
+        self._rows.setdefault(kind, []).append(values)
+        if len(self._rows[kind]) < MAX_IN_A_ROW:
+            return False
+        self._levels[kind] = level.anew(self._rows.pop(kind))
+        return True
 
 
 def _limit(usual: Usual, least_rise: float) -> float:

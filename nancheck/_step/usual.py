@@ -1,5 +1,6 @@
 """What a gradient norm or a loss has lately been, and so what it must pass to be a spike."""
 
+import copy
 import math
 from collections import deque
 
@@ -38,9 +39,11 @@ class Usual:
     def size(self) -> int:
         return len(self._recent)
 
-    def begin_anew(self) -> None:
-        self._recent.clear()
-        self.threshold = math.inf
+    def anew(self) -> "Usual":
+        """One that knows only what the run began with."""
+        fresh = copy.copy(self)
+        fresh._recent, fresh.threshold = deque(maxlen=WINDOW), math.inf
+        return fresh
 
     def _sudden(self, caution: float) -> float:
         raise NotImplementedError

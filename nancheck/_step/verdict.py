@@ -122,7 +122,7 @@ class StepReading:
             self._clips = lead.clips.write(table, adapter.optimizer, lead.backwards, parameters)
             for watch in self.steps:
                 if watch.settings.skips_spikes and self._spike_guard is None:
-                    self._prepare_for_spike(watch, parameters)
+                    self._prepare_for_spike(watch, adapter, parameters)
             # In backward, the others' gradients are still arriving, and they may be in mid-update.
             shared = sealed.ending is Ending.UPDATE and sealed.fresh and not _torch.in_backward()
             if shared and (waiting := _parameters_of_others(adapter, self.steps)):
@@ -159,7 +159,7 @@ class StepReading:
                     self._buffers[watch] = buffers.write(table, before, watch.sweeping)
         return True
 
-    def _prepare_for_spike(self, watch: Watch, parameters: list[Tensor]) -> None:
+    def _prepare_for_spike(self, watch: Watch, adapter: Adapter, parameters: list[Tensor]) -> None:
         if self.sealed.ending is Ending.UPDATE and _torch.in_backward():
             watch.coverage.add_gap(
                 "spikes",
@@ -167,9 +167,12 @@ class StepReading:
                 "Step after backward.",
             )
         elif parameters and self.sealed.ending in _DROPPABLE and not self.sealed.repeated:
-            self._spike_guard = watch.spike_guards[id(parameters[0])]
+            # Not by the first that has a gradient, which changes when a layer is unfrozen.
+            held = [] if adapter.optimizer is None else parameters_of(adapter.optimizer)
+            self._spike_guard = watch.spike_guards[id((held or parameters)[0])]
+            self._kind = frozenset(map(id, parameters))
             self._limits = self._spike_guard.limits_for(
-                len(self._losses()), self._step.batch_size()
+                self._kind, len(self._losses()), self._step.batch_size()
             )
 
     def _losses(self) -> list[Suspect]:
@@ -243,7 +246,7 @@ class StepReading:
     def _act(self, harms: list[Harm], tally: Ballot) -> Outcome:
         sealed, team = self.sealed, self._team
         guard = None if tally.bad_gradients else self._spike_guard
-        spike = None if guard is None else guard.note(tally)
+        spike = None if guard is None else guard.note(self._kind, tally)
         self._is_spike = spike is not None
         self.observe(tally)
         if not self.steps:
