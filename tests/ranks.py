@@ -689,6 +689,24 @@ def a_spike_on_one_rank_is_skipped_by_all(rank, kind, gating):
     assert messages == ([] if rank else [str(incident)])
 
 
+@scenario(BOTH, (True, False))
+def a_short_batch_on_another_rank_is_not_blamed_for_a_spike(rank, kind, replays):
+    model, wrapped = spread(
+        kind, lambda: nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 1))
+    )
+    optimizer = sgd(model)
+    monitor = watch(model, on_spike="skip", replay_bytes=2**28 * replays)
+    for index in range(10):
+        length = 2000 if rank == last() or index < 9 else 2
+        inputs, targets = torch.randn(4, length, 4), torch.zeros(4, length, 1)
+        targets[2] = 100 * ((index, rank) == (9, last()))
+        optimizer.zero_grad()
+        (wrapped(inputs) - targets).square().mean().backward()
+        optimizer.step()
+    (incident,) = monitor.incidents
+    assert (incident.rank, incident.samples) == (last(), (2,) if replays else None)
+
+
 @scenario(BOTH[1:], (False, True))
 @scenario(("hsdp",), (False,), sizes=(4,))
 def torchs_clip_hides_no_spike_in_shards(rank, kind, in_halves):

@@ -3,6 +3,7 @@
 import random
 import socket
 
+import numpy as np
 import pytest
 import torch
 from loops import NAN, Flips, Fn, Net, sgd, step, watch
@@ -75,6 +76,26 @@ def test_nor_is_it_after_a_replay_with_other_random_numbers():
     device = Flips(model[2])
     monitor = train(model, lambda number: number == 1 and device.to_nan())
     assert [incident.repeats for incident in monitor.incidents] == [None]
+
+
+@pytest.mark.parametrize("is_held", [False, True])
+@pytest.mark.parametrize("spike", [False, True])
+@pytest.mark.parametrize("generator", [random.Random, np.random.default_rng, np.random.RandomState])
+def test_nor_where_such_numbers_caused_it(generator, spike, is_held):
+    source = generator(0)
+    eleventh = [source.random() for _ in range(11)][-1]
+
+    def forward(x):
+        number = (layer.source if is_held else source).random()
+        return x * (
+            (1e4 if spike else NAN) if number == eleventh else 1 if is_held else 1 + number / 9
+        )
+
+    source, layer = generator(0), Fn(forward)
+    layer.source = source if is_held else None
+    model = nn.Sequential(nn.Linear(4, 4), layer, nn.Linear(4, 1))
+    monitor = train(model, lambda number: None, 11, on_spike="skip")
+    assert [(found.step, found.repeats) for found in monitor.incidents] == [(10, None)]
 
 
 @pytest.mark.slow

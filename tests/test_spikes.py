@@ -5,7 +5,7 @@ import random
 
 import pytest
 import torch
-from loops import NAN, Flips, Fn, Net, fingerprint, here, sgd, watch
+from loops import NAN, Flips, Fn, Net, fingerprint, here, sgd, step, watch
 from torch import nn
 
 import nancheck
@@ -159,9 +159,12 @@ def test_a_short_last_step_of_negative_losses_is_no_spike(lag):
 
 
 def skipped_of(values):
-    guard = SpikeGuard()
-    ballots = (Ballot(norm=norm**2, loss=loss, **guard.limits) for norm, loss in values)
-    return [step for step, ballot in enumerate(ballots) if guard.note(ballot)]
+    """Each is a norm and a loss, and perhaps the parameters that the step trains."""
+    guard, skipped = SpikeGuard(), []
+    for number, (norm, loss, *trained) in enumerate(values):
+        limits = guard.limits_for(kind := frozenset(trained), 1, 0)
+        skipped += [number] if guard.note(kind, Ballot(norm=norm**2, loss=loss, **limits)) else []
+    return skipped
 
 
 def test_a_new_mix_of_data_is_accepted_and_rare_spikes_never_are():
@@ -170,6 +173,65 @@ def test_a_new_mix_of_data_is_accepted_and_rare_spikes_never_are():
     assert 4 <= len(skipped_of(mix)) <= 8
     rare = [(1.0, 3.0 + 9 * (n % 25 == 24)) for n in range(2000)]
     assert skipped_of(rare) == list(range(24, 2000, 25))
+
+
+@pytest.mark.parametrize("length", [4, 6])
+def test_the_old_level_is_back_soon_after_a_burst(length):
+    values = [(1.0, 3.0 + 9 * (50 <= n < 50 + length or n == 62)) for n in range(70)]
+    assert skipped_of(values) == [50, 51, 52, 53, 62]
+
+
+def test_a_mix_that_begins_with_a_burst_is_accepted_all_the_same():
+    choose = random.Random(0)
+    hard = [200 <= n < 204 or (n > 210 and choose.random() < 0.3) for n in range(2000)]
+    assert len(skipped_of((1.0, 3.0 + 9 * is_hard) for is_hard in hard)) == 8
+
+
+def test_a_rare_task_with_parameters_of_its_own_gets_a_level_of_its_own():
+    values = [
+        (5.0, 9.0, "trunk", "b") if n % 50 == 49 else (1.0, 1.0, "trunk", "a") for n in range(999)
+    ]
+    values[800], values[949] = (5.0, 9.0, "trunk", "a"), (500.0, 9.0, "trunk", "b")
+    assert skipped_of(values) == [49, 99, 149, 199, 800, 949]
+
+
+def test_corrupt_batches_that_reach_only_some_parameters_are_no_task():
+    values = [(5.0, 9.0, "a") if n % 50 == 49 else (1.0, 1.0, "a", "b") for n in range(999)]
+    assert skipped_of(values) == list(range(49, 999, 50))
+
+
+def test_steps_with_no_gradient_do_not_make_the_others_spikes():
+    assert skipped_of((1.5 * (n % 40 == 39), 0.0) for n in range(2000)) == []
+
+
+def test_a_report_says_when_spikes_are_too_many_to_be_accidents():
+    _, monitor = run(dict.fromkeys(range(19, 320, 20), "loss"), 320)
+    *earlier, last = map(str, monitor.incidents)
+    assert "16 of 320 steps have been skipped" in last and "not learning it" in last
+    assert not any("have been skipped" in report for report in earlier)
+
+
+def test_unfreezing_a_layer_does_not_make_the_guard_forget():
+    loop = Loop()
+    loop.model.blocks[0].requires_grad_(False)
+    with watch(loop.model, on_spike="skip") as monitor:
+        for number in range(12):
+            loop.model.blocks[0].requires_grad_(number >= 9)
+            loop.step(number, "loss" if number == 10 else None)
+    assert [incident.step for incident in monitor.incidents] == [10]
+
+
+@pytest.mark.parametrize("sorts_first", [False, True])
+def test_a_model_that_sorts_its_batch_gets_no_wrong_sample(sorts_first):
+    first, rest, order = nn.Linear(4, 4), nn.Linear(4, 1), torch.arange(8).roll(3)
+    sort, unsort = Fn(lambda x: x[order]), Fn(lambda x: x[order.argsort()])
+    model = nn.Sequential(*((sort, first) if sorts_first else (first, sort)), rest, unsort)
+    optimizer, monitor = sgd(model), watch(model, on_spike="skip")
+    for number in range(12):
+        inputs = torch.randn(8, 4)
+        inputs[2] *= 300 if number == 10 else 1
+        step(model, optimizer, inputs)
+    assert [found.samples for found in monitor.incidents] == [None if sorts_first else (2,)]
 
 
 def test_a_run_that_diverges_is_not_stalled():

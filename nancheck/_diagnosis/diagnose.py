@@ -53,7 +53,7 @@ def diagnose(harm: Harm, skips: Sequence[tuple[int, Recording]]) -> Finding | No
 
 def _from_clean_replay(harm: Harm, clean: HarmNotRepeated) -> Finding | None:
     is_seen = harm.sign is not Sign.GRADIENT or evidence.records_hold_a_spoiled_value(harm)
-    if not clean.is_faithful or (not is_seen and may_be_from_another_rank(harm)):
+    if clean.faithful is None or (not is_seen and may_be_from_another_rank(harm)):
         return _without_replay(harm, f"the step could not be replayed: {clean}")
     if (finding := _without_replay(harm, str(clean))) is not None:
         finding.repeats = False

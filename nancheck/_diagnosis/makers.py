@@ -28,6 +28,11 @@ class _Computed(Maker):
     makers: Sequence[Maker]  # of `place.inputs`
     follows_model = False  # a module made it, or something that it was made from
     is_reordered = False  # since then, so that dimension 0 no longer counts the batch's samples
+    is_picked = False  # likewise, but by a module, which may put the rows back later
+
+
+def is_picked(maker: Maker) -> bool:
+    return isinstance(maker, _Computed) and maker.is_picked
 
 
 def is_reordered(maker: Maker) -> bool:
@@ -86,6 +91,9 @@ class Makers:
                 is_reordered(source) and _has_same_rows(tensor, outputs, is_alone=len(makers) == 1)
                 for tensor, source in zip(invocation.tensors, makers, strict=True)
             )
+        elif makers:
+            picks = makers[0].state is None and _picks_rows(invocation, outputs)
+            maker.is_picked = picks or any(map(is_picked, makers))
         for storage in map(storage_of, outputs):
             if storage is not None:
                 self._known[storage] = maker
@@ -97,6 +105,14 @@ def _has_same_rows(tensor: Tensor, outputs: list[Tensor], *, is_alone: bool) -> 
     return any(
         o.shape[:1] == tensor.shape[:1] and (is_alone or o.ndim <= tensor.ndim) for o in plain
     )
+
+
+def _picks_rows(invocation: Invocation, outputs: list[Tensor]) -> bool:
+    """As a model does that sorts its batch by length, or sends tokens to experts."""
+    if invocation.name not in ("index", *_REORDERS):
+        return False
+    has_same_rows = _has_same_rows(invocation.tensors[0], outputs, is_alone=True)
+    return not has_same_rows or _reorders(invocation, outputs)
 
 
 def _reorders(invocation: Invocation, outputs: list[Tensor]) -> bool:

@@ -6,6 +6,7 @@ computed what the step did. A fault of the device looks like that, but so do som
 
 import enum
 import math
+from contextlib import suppress
 
 import torch
 
@@ -13,6 +14,7 @@ from nancheck import _torch
 from nancheck._capture.recording import Recording
 from nancheck._capture.tape import Entry
 from nancheck._diagnosis.evidence import by_visit
+from nancheck._diagnosis.replay import CANNOT_REPLAY, replaying
 from nancheck._hooks.probes import probe_of
 from nancheck._ops.record import ABSMAX, Stats
 from nancheck._step.records import RecordLog
@@ -43,6 +45,17 @@ def course_of(live: RecordLog, replay: RecordLog) -> Course:
 def _are_same(record: Stats, other: Stats) -> bool:
     same_norm = math.isclose(record.norm, other.norm, rel_tol=_SAME)
     return same_norm and record.nonfinite == other.nonfinite
+
+
+def varies(recording: Recording, entries: list[Entry], first: RecordLog) -> bool:
+    """Whether a second replay computes something else again, as code with a generator of its own
+    does. The first was then no repeat of the step."""
+    with suppress(*CANNOT_REPLAY), replaying(recording, None, entries) as replay:
+        states = replay.sandbox.generator_states()
+        replay.run(entries)
+        has_drawn = states != replay.sandbox.generator_states()
+        return has_drawn or course_of(replay.log, first) is Course.OTHER
+    return False
 
 
 def ran_compiled(recording: Recording, entries: list[Entry]) -> bool:

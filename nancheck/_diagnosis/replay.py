@@ -41,7 +41,7 @@ from nancheck._step.watch import Watch, link_of
 class HarmNotRepeated(Unavailable):
     """Everything ran, and came out finite."""
 
-    is_faithful = False  # see repetition.py
+    faithful: RecordLog | None = None  # the replay's records, if it was; see repetition.py
     suspicion: Suspicion | None = None
 
 

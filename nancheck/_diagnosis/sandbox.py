@@ -5,6 +5,7 @@ Parameters are the real ones, with their gradients set aside. Any write to memor
 before the replay is undone. What a forward or a hook does to globals or files is beyond reach.
 """
 
+import pickle
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, Generic, TypeVar
@@ -186,6 +187,10 @@ class Sandbox(ExitStack):
 
     def guard_generator(self, generator: torch.Generator) -> None:
         self.callback(generator.set_state, generator.get_state())
+
+    def generator_states(self) -> bytes:
+        """Of those of Python and numpy that the modules hold, which no replay can rewind."""
+        return pickle.dumps(self._copier.generators())
 
     def _set_thread_aside(self) -> None:
         saved = dict(vars(thread))

@@ -125,6 +125,13 @@ def replay_and_read(
             allocates = replay.tracer.allocates
             return _believed(replay, entries, read, scale)
 
+    def reads_unwritten() -> bool:
+        try:
+            attempt(None, Marks(nan))
+        except Unavailable as reason:  # its records may differ, by the NaN
+            return not isinstance(reason, HarmNotRepeated)
+        return True
+
     random = CompiledRandom() if _torch.inductor_draws() else None
     try:
         try:
@@ -134,14 +141,10 @@ def replay_and_read(
                 raise
         return attempt(None, marks)  # another back end compiled it
     except HarmNotRepeated as clean:
-        if clean.is_faithful and allocates and marks is None:
-            try:
-                attempt(None, Marks(nan))
-            except HarmNotRepeated:
-                raise clean from None
-            except Unavailable:
-                pass  # its records differ, by the NaN
+        if clean.faithful is not None and allocates and marks is None and reads_unwritten():
             clean.suspicion = Suspicion.UNWRITTEN
+        elif clean.faithful is not None and repetition.varies(recording, entries, clean.faithful):
+            raise HarmNotRepeated(_DIFFERS) from None
         raise
 
 
@@ -171,7 +174,7 @@ def _not_repeated(replay: Replay, entries: list[Entry], scale: object) -> HarmNo
     if scale is not None or is_other or repetition.ran_compiled(recording, entries):
         return HarmNotRepeated(_DIFFERS)
     clean = HarmNotRepeated("it did not come back when the step was run again")
-    clean.is_faithful = True
+    clean.faithful = replay.log
     clean.suspicion = Suspicion.NEAR_LIMIT if repetition.is_near_limit(replay.log) else None
     return clean
 

@@ -23,9 +23,12 @@ _LEAST_GAP = 1.5  # among samples that are much alike
 _LEAST_RISE = 1.5  # of the norm, below which a sample's gradient explains nothing
 
 
-def look_into(spiked: Spiked, recording: Recording, *, is_alone: bool) -> Finding:
-    """A rank that `is_alone` made all of the step's gradients."""
-    finding, entries = Finding(None), search.through_backward(recording)
+def look_into(spiked: Spiked, recording: Recording, *, is_alone: bool) -> tuple[Finding, float]:
+    """With an estimate of the gradient that this rank's batch made, or 0.
+
+    A rank that `is_alone` made all of the step's gradients.
+    """
+    finding, entries, size = Finding(None), search.through_backward(recording), 0.0
     with suppress(*CANNOT_REPLAY):
         search.require_replayable(recording)
         with replaying(recording, None, entries) as replay:
@@ -35,17 +38,20 @@ def look_into(spiked: Spiked, recording: Recording, *, is_alone: bool) -> Findin
             replay.run(entries, *(loss.value for loss in spiked.losses))
             course = repetition.course_of(recording.log, replay.log)
             if replay.obstacle is not None or not entries:
-                return finding
+                return finding, size
             is_lower = _is_lower(spiked, replay, is_alone)
-            if not repetition.ran_compiled(recording, entries) and course is not Course.OTHER:
-                finding.repeats = course is Course.SAME and not is_lower
-                if course is Course.SAME and is_lower:
-                    finding.suspicion = Suspicion.OUTSIDE
-            if course is not Course.CLEANER and not is_lower:
-                for squares in (shares.squares, shares.nearest):
-                    if finding.samples is None:
-                        _name_samples(finding, squares, spiked, recording)
-    return finding
+        if not repetition.ran_compiled(recording, entries) and course is not Course.OTHER:
+            finding.repeats = course is Course.SAME and not is_lower
+            if not finding.repeats and repetition.varies(recording, entries, replay.log):
+                finding.repeats = None
+            elif course is Course.SAME and is_lower:
+                finding.suspicion = Suspicion.OUTSIDE
+        if course is not Course.CLEANER and not is_lower:
+            size = math.sqrt(sum(float(squares.sum()) for squares in shares.squares.values()))
+            for squares in (shares.squares, shares.nearest):
+                if finding.samples is None:
+                    _name_samples(finding, squares, spiked, recording)
+    return finding, size
 
 
 def _is_lower(spiked: Spiked, replay: Replay, is_alone: bool) -> bool:

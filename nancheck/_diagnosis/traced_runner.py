@@ -9,6 +9,7 @@ from nancheck import _torch
 from nancheck._capture.tape import Call
 from nancheck._capture.trees import tensors_in
 from nancheck._diagnosis.invocation import real
+from nancheck._diagnosis.makers import is_picked
 from nancheck._diagnosis.sandbox import Unavailable
 from nancheck._diagnosis.shares import Shares
 from nancheck._diagnosis.tracer import Tracer
@@ -85,6 +86,7 @@ class TracedRunner(Runner):
 
     def _note_samples(self, module: nn.Module, outputs: list[Tensor]) -> None:
         if self.shares is not None:
-            self.shares.leave(self.call, module, outputs, self._tracer.samples.batch_size)
+            in_order = [t for t in outputs if not is_picked(self._tracer.makers.of(t))]
+            self.shares.leave(self.call, module, in_order, self._tracer.samples.batch_size)
         for tensor in real(filter(is_plain, outputs)):
             self._tracer.samples.note_output(tensor, self._tracer.origins_of(tensor, module=module))

@@ -1,6 +1,7 @@
 """Leaves out a step that is a spike, on all ranks at once, and reports it. It never raises."""
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from nancheck._capture.recording import Recording, notes_of
@@ -10,7 +11,7 @@ from nancheck._faults import contained
 from nancheck._incident import Incident
 from nancheck._measures.norms import loss_of
 from nancheck._measures.spikes import Rise, rise_of_all
-from nancheck._ops.record import NORM
+from nancheck._ops.record import NORM, NUMEL
 from nancheck._recovery.guard import Guard, restore_buffers, what_is_left
 from nancheck._recovery.joint_search import joined
 from nancheck._recovery.policy import MOVED_WEIGHTS
@@ -31,8 +32,11 @@ class _Part(NamedTuple):
     """One rank's part in a spike."""
 
     rise: Rise
-    gradients: float  # the norm of those at its modules' outputs, which no collective has mixed
+    is_unrepeated: bool
     loss: float  # above the usual one
+    gradient: float  # as a replay estimates it; the live one is mixed with the other ranks'
+    returned: float  # the norm of the gradients at its modules' outputs
+    elements: float  # of those
     rank: int
 
 
@@ -44,23 +48,23 @@ def skip_spike(verdict: Verdict, spiked: Spiked) -> Outcome:
         def gather(item: Any) -> list[Any]:
             return [item] if together is None else together.gather(item)
 
-        parts: list[_Part] = gather(_own_part(spiked, recording, watch, rank))
-        is_alike = verdict.team is None or verdict.team.stage_size == len(parts)
-        born = _rank_of_birth(parts, spiked) if is_alike else None
-        finding = _look(spiked, recording, is_alone=together is None) if born == rank else None
+        # The stages of a pipeline cannot be compared.
+        is_alike = verdict.team is None or verdict.team.stage_size == verdict.tally.voters
+        found = _look(spiked, recording, is_alone=together is None) if is_alike else None
         if together is not None and any(gather(together.met_collective)):
             together.in_lockstep = True
-            finding = _look(spiked, recording, is_alone=False) if born == rank else None
-        gather(None)  # the others serve that replay until here
+            found = _look(spiked, recording, is_alone=False)
+        finding, size = found or (Finding(None), 0.0)
+        parts: list[_Part] = gather(_own_part(spiked, recording, watch, finding, size))
+        born = _rank_of_birth(parts, spiked) if is_alike else None
         left = _undo(verdict, recording)
         writer = max(parts, key=lambda part: part.rise.factor).rank if born is None else born
         own = None
         if rank == writer:
             rises = [part.rise for part in sorted(parts, key=lambda p: (p.rank != born, p.rank))]
             rise = rise_of_all(rises) if rises[0].is_partial or not is_alike else _rise(watch)
-            own = _report(
-                spiked, finding or Finding(None), rise, watch, verdict, left, born is not None
-            )
+            finding = Finding(None) if born is None else finding
+            own = _report(spiked, finding, rise, watch, verdict, left, born is not None)
         incident, has_doubt = next(filter(None, gather(own)), (None, False))
     if incident is not None:
         _tell(incident, has_doubt, verdict, is_first=rank == min(part.rank for part in parts))
@@ -75,25 +79,39 @@ def _rise(watch: Watch) -> Rise:
     return rise
 
 
-def _own_part(spiked: Spiked, recording: Recording, watch: Watch, rank: int) -> _Part:
-    slots = [slot for _, _, slot in recording.log.gradients]
-    gradients = math.hypot(*spiked.seen.records[slots, NORM].tolist())
+def _own_part(
+    spiked: Spiked, recording: Recording, watch: Watch, finding: Finding, size: float
+) -> _Part:
+    rows = spiked.seen.records[[slot for _, _, slot in recording.log.gradients]]
     loss = loss_of(spiked.seen)
-    excess = 0.0 if loss is None else loss - spiked.spike.loss.usual
-    return _Part(_rise(watch).largest(_LAYERS_SENT), gradients, excess, rank)
+    return _Part(
+        _rise(watch).largest(_LAYERS_SENT),
+        is_unrepeated=finding.repeats is False,
+        loss=0.0 if loss is None else loss - spiked.spike.loss.usual,
+        gradient=size,
+        returned=math.hypot(*rows[:, NORM].tolist()),
+        elements=float(rows[:, NUMEL].sum()),
+        rank=own_rank() or 0,
+    )
 
 
 def _rank_of_birth(parts: list[_Part], spiked: Spiked) -> int | None:
-    """The one whose own batch stands out. The stages of a pipeline cannot be compared so."""
-    if len(parts) == 1:
-        return parts[0].rank
-    measures = [[part.gradients for part in parts]] * spiked.spike.norm.is_spike
-    measures += [[part.loss for part in parts]] * spiked.spike.loss.is_spike
-    for sizes in measures:
-        top = sizes.index(max(sizes))
-        if all(sizes[top] > _STANDS_OUT * abs(size) for size in sizes[:top] + sizes[top + 1 :]):
-            return parts[top].rank
-    return None
+    """The one whose own batch stands out, by the first measure that shows one."""
+
+    def top(size_of: Callable[[_Part], float]) -> int | None:
+        first, *others = sorted(parts, key=size_of, reverse=True)
+        stands_out = all(size_of(first) > _STANDS_OUT * abs(size_of(other)) for other in others)
+        return first.rank if stands_out else None
+
+    found = [top(lambda part: part.is_unrepeated)]
+    if spiked.spike.norm.is_spike and all(part.gradient for part in parts):
+        found.append(top(lambda part: part.gradient))
+    elif spiked.spike.norm.is_spike:
+        # A short batch has large gradients at its outputs under a mean, but not under a sum.
+        by_mean = top(lambda part: part.returned * math.sqrt(part.elements))
+        found.append(by_mean if by_mean == top(lambda part: part.returned) else None)
+    found.append(top(lambda part: part.loss) if spiked.spike.loss.is_spike else None)
+    return next((rank for rank in found if rank is not None), None)
 
 
 @contained("undoing a spike")
