@@ -172,3 +172,32 @@ def test_no_sample_is_named_once_the_loss_has_rearranged_them(arrange, expected)
     with watch(model) as monitor:
         (2 * arrange(model(x))).log().sum().backward()
     assert (monitor.incidents[0].op, monitor.incidents[0].samples) == ("log", expected)
+
+
+@pytest.mark.parametrize("count", [2, 3, 8])
+@pytest.mark.parametrize("in_dicts", [False, True])
+def test_the_channel_of_an_image_in_a_list_is_no_sample(count, in_dicts):
+    def stack(items):
+        return torch.stack([item["image"] if in_dicts else item for item in items])
+
+    model, images = nn.Sequential(Fn(stack), nn.Linear(4, 1)), list(torch.ones(count, 3, 4, 4))
+    images[-1][0] = NAN
+    with watch(model) as monitor:
+        model([{"image": image} for image in images] if in_dicts else images).mean().backward()
+    assert [found.samples for found in monitor.incidents] == [None]
+
+
+def test_a_list_of_inputs_and_targets_has_samples():
+    model = nn.Sequential(Fn(lambda pair: pair[0].log() - pair[1]), nn.Linear(4, 1))
+    with watch(model) as monitor:
+        model([batch(5), torch.ones(8, 1)]).mean().backward()
+    assert [found.samples for found in monitor.incidents] == [(5,)]
+
+
+@pytest.mark.parametrize("is_given", [False, True])
+def test_a_class_is_no_sample_though_there_are_as_many(is_given):
+    model, counts = nn.Linear(4, 8), torch.ones(8).index_fill(0, torch.tensor(2), 0)
+    given = 1 / counts
+    with watch(model) as monitor:
+        (model(batch()) * (given if is_given else 1 / counts)).mean().backward()
+    assert [found.samples for found in monitor.incidents] == [None]

@@ -31,6 +31,10 @@ class _Computed(Maker):
     is_picked = False  # likewise, but by a module, which may put the rows back later
 
 
+def follows_model(maker: Maker) -> bool:
+    return isinstance(maker, _Computed) and maker.follows_model
+
+
 def is_picked(maker: Maker) -> bool:
     return isinstance(maker, _Computed) and maker.is_picked
 
@@ -82,7 +86,7 @@ class Makers:
             maker.makers = [self.of(tensor) for tensor in real(invocation.tensors)]
         maker.follows_model = place.site.module is not None
         if place.site.module is None and makers:
-            maker.follows_model = any(getattr(m, "follows_model", False) for m in makers)
+            maker.follows_model = any(map(follows_model, makers))
             # Fewer rows of other data are how a loop picks its batch.
             counts = maker.follows_model or _has_same_rows(
                 invocation.tensors[0], outputs, is_alone=True

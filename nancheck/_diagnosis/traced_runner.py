@@ -44,7 +44,7 @@ class TracedRunner(Runner):
         with tracer.paused():
             visit = self.begin(probe, module, args, kwargs)
             self._note_unwritten(Role.INPUT, visit, (args, kwargs))
-            tracer.samples.begin_call(module, tensors_in((args, kwargs)))
+            tracer.samples.begin_call(module, [*args, *kwargs.values()])
             self._note_inputs(module, args, kwargs)
         tracer.places.calls[module] += 1
         thread.runner = self

@@ -268,7 +268,7 @@ class Tracer(Guarding[Place]):
             origin.given = self.given[storage]
             origin.source = Source.UNSEEN if origin.given.computed else Source.GIVEN
             origin.deliberate = _masks.is_mask(operand.stats)
-            self.samples.note_input(origin, origin.given.tensor)
+            self.samples.note_input(origin, origin.given)
         elif storage is not None and storage not in self._made:
             origin.state = self._state_behind(tensor, storage)
             origin.source = Source.FOREIGN if origin.state is None else Source.STATE
