@@ -320,6 +320,27 @@ def test_a_dropped_model_leaves_no_tensor(ending, close, policy):
     assert machine.open_step() is None
 
 
+@pytest.mark.parametrize("fault", [NAN, 1e6])
+def test_a_replay_keeps_no_layer_alive(fault):
+    def train():
+        layer = nn.utils.parametrizations.weight_norm(nn.Linear(4, 2))
+        model, prompt = nn.Sequential(layer), nn.Parameter(torch.randn(4))
+        optimizer = torch.optim.Adam([prompt, *model.parameters()])
+        with watch(model, on_incident="skip", on_spike="skip") as monitor:
+            for number in range(8):
+                optimizer.zero_grad()
+                loss = model(prompt + torch.randn(8, 4)).square().mean()
+                (loss * (fault if number == 7 else 1)).backward()
+                optimizer.step()
+        assert len(monitor.incidents) == 1
+        return weakref.ref(layer)
+
+    train()  # torch's lazy imports keep the frames that caused them
+    layer = train()
+    gc.collect(), gc.collect()  # its class, and then what that held
+    assert layer() is None
+
+
 def test_a_step_outlives_the_model_that_computed_its_target():
     student, teacher = nn.Linear(4, 1), Net()
     optimizer, monitor, _ = sgd(student), watch(student), watch(teacher)

@@ -11,7 +11,6 @@ import types
 import weakref
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
-from functools import lru_cache
 from itertools import islice, repeat
 from typing import Any
 
@@ -26,6 +25,7 @@ from nancheck._ops import binary
 _MAX_DEPTH = 8
 _MAX_OBJECTS = 1000
 _MAX_ARRAY_BYTES = 2**20
+_MAX_TYPES = 1024
 _MIN_BULK = 16
 _ITEM_BYTES = 32  # a number's object, and the pointer to it
 _NUMBERS = (int, float, np.number, np.bool_)
@@ -91,12 +91,24 @@ def _find_slots(kind: type) -> tuple[types.MemberDescriptorType, ...]:
     return tuple(member for member in members if isinstance(member, types.MemberDescriptorType))
 
 
-_shape_of: Callable[[type], _Shape] = lru_cache(1024)(_classify)
-_slots_of: Callable[[type], tuple[types.MemberDescriptorType, ...]] = lru_cache(1024)(_find_slots)
+class _Remembered(dict[type, Any]):
+    """But not for modules: a parametrized one has a class of its own, which holds its weights."""
+
+    def __init__(self, find: Callable[[type], Any]) -> None:
+        self._find = find
+
+    @_torch.never_compiled
+    def __missing__(self, kind: type) -> Any:
+        if len(self) >= _MAX_TYPES:
+            self.clear()
+        found = self._find(kind)
+        return found if issubclass(kind, torch.nn.Module) else self.setdefault(kind, found)
 
 
-@lru_cache(1024)
-@_torch.never_compiled
+_shape_of: Callable[[type], _Shape] = _Remembered(_classify).__getitem__
+_slots_of: Callable[[type], tuple[Any, ...]] = _Remembered(_find_slots).__getitem__
+
+
 def _outline_of(kind: type) -> tuple[_Shape, bool]:
     """For `csrc/trees.cpp`: the shape, and whether it can share or copy one by itself."""
     if (shape := _shape_of(kind)) is _Shape.ATOM:
@@ -192,7 +204,9 @@ def _tensors_in(tree: Any, objects: bool = False, limit: int = sys.maxsize) -> l
 
 
 if not binary.missing:
-    binary.module.attach_trees(_outline_of, attributes_of, _MAX_DEPTH, _MAX_OBJECTS, _ITEM_BYTES)
+    binary.module.attach_trees(
+        _Remembered(_outline_of).__getitem__, attributes_of, _MAX_DEPTH, _MAX_OBJECTS, _ITEM_BYTES
+    )
 tensors_in = _tensors_in if binary.missing else binary.module.tensors_in
 
 

@@ -143,6 +143,10 @@ class Replay:
     def _note(self, origins: list[Origin], tensor: Tensor) -> None:
         origins += self.tracer.origins_of(tensor)
 
+    def _note_gradient(self, origins: list[Origin], tensor: Tensor) -> None:
+        """A hook that stayed would close a cycle that the garbage collector cannot see."""
+        self.sandbox.enter_context(tensor.register_hook(partial(self._note, origins)))
+
     def _link(self, call: Entry | None) -> Link:
         return (
             link_of(self.recording.snapshots, call.function) if isinstance(call, Call) else NO_STAGE
@@ -159,7 +163,7 @@ class Replay:
         for given in (value for value in values if isinstance(value, Given)):
             self.tracer.from_other_stages.add(given)
             if isinstance(entry, Call) and given.requires_grad:
-                self.tensor_for(given).register_hook(partial(self._note, self.passed_on))
+                self._note_gradient(self.passed_on, self.tensor_for(given))
 
     def tensor_for(self, value: Value) -> Tensor:
         if isinstance(value, State):
@@ -238,7 +242,7 @@ class Replay:
                 tensor = tensor if given.is_leaf else tensor.clone()
             if given.requires_grad and not given.is_leaf:
                 self.into_inputs = [] if self.into_inputs is None else self.into_inputs
-                tensor.register_hook(partial(self._note, self.into_inputs))
+                self._note_gradient(self.into_inputs, tensor)
         if (storage := storage_of(tensor)) is not None:
             self.tracer.given[storage] = given
         return tensor

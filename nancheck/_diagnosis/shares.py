@@ -5,7 +5,7 @@ output. Other modules are counted alike, since only the ratios between samples m
 """
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
 from functools import partial
 
 import torch
@@ -16,11 +16,11 @@ from nancheck._ops.pieces import is_plain
 
 
 class Shares:
-    def __init__(self, paused: Callable[[], AbstractContextManager[None]]) -> None:
+    def __init__(self, paused: Callable[[], AbstractContextManager[None]], undo: ExitStack) -> None:
         self.squares: dict[Call, Tensor] = {}  # for each sample of that call
         # Those of the module nearest the loss, before a BatchNorm has mixed the samples.
         self.nearest: dict[Call, Tensor] = {}
-        self._paused = paused
+        self._paused, self._undo = paused, undo
         self._inputs: dict[nn.Module, Tensor | float] = {}
 
     def enter(self, module: nn.Module, inputs: list[Tensor], batch_size: int | None) -> None:
@@ -35,7 +35,7 @@ class Shares:
             return
         for tensor in outputs:
             if tensor.requires_grad and _is_batch(tensor, batch_size):
-                tensor.register_hook(partial(self._add, call, taken))
+                self._undo.enter_context(tensor.register_hook(partial(self._add, call, taken)))
 
     def _add(self, call: Call, taken: Tensor | float, gradient: Tensor | None) -> None:
         if gradient is not None and is_plain(gradient):

@@ -32,7 +32,7 @@ def look_into(spiked: Spiked, recording: Recording, *, is_alone: bool) -> tuple[
     with suppress(*CANNOT_REPLAY):
         search.require_replayable(recording)
         with replaying(recording, None, entries) as replay:
-            shares = replay.shares = Shares(replay.tracer.paused)
+            shares = replay.shares = Shares(replay.tracer.paused, replay.sandbox)
             for parameter in spiked.seen.parameters:
                 replay.sandbox.guard_leaf(parameter)
             replay.run(entries, *(loss.value for loss in spiked.losses))
