@@ -94,6 +94,7 @@ is_lazy_zero = _private("Tensor._is_zerotensor", _TRANSFORMS, _never)
 _FakeTensor = _private("_subclasses.FakeTensor", _TRANSFORMS, ())
 local_shard: Callable[[Any], Tensor] = attrgetter("_local_tensor")
 stored_values: Callable[[Tensor], Tensor] = methodcaller("_values")  # COO, duplicates not summed
+jagged_values: Callable[[Tensor], Tensor] = attrgetter("_values")
 view_base: Callable[[Tensor], Tensor | None] = attrgetter("_base")
 _set_versions = _private("_C._autograd._unsafe_set_version_counter", REPLAY)
 _without_dispatch = _private("_C._DisableTorchDispatch", _TRANSFORMS, nullcontext)
@@ -365,6 +366,11 @@ def parameters_among(attributes: dict[str, Any]) -> dict[str, Any]:
     """Those of a module with this `__dict__`. A scripted one's are left out."""
     parameters = attributes.get("_parameters")
     return parameters if isinstance(parameters, dict) else {}
+
+
+def has_expanded_weights(module: nn.Module) -> bool:
+    """Those for per-sample gradients, which raise when they are so much as looked at."""
+    return any(type(weight).__name__ == "ExpandedWeight" for weight in module.parameters())
 
 
 def is_initialized(module: nn.Module) -> bool:

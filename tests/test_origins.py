@@ -328,3 +328,15 @@ def test_a_replayed_backward_stays_on_the_calling_thread():
     step(model, sgd(model))
     assert where(monitor) == (0, "backward", "1", "sqrt")
     assert uses_threads[0] and uses_threads[1:] and not any(uses_threads[1:])
+
+
+@pytest.mark.slow
+def test_a_value_is_followed_through_a_jagged_tensor():
+    def through_jagged(x):
+        nested = torch.nested.nested_tensor_from_jagged((x - 9).sqrt(), torch.tensor([0, 3, 8]))
+        return (2 * nested).values()
+
+    model = nn.Sequential(nn.Linear(4, 4), Fn(through_jagged))
+    monitor = watch(model)
+    step(model, sgd(model))
+    assert where(monitor) == (0, "forward", "1", "sqrt")

@@ -15,7 +15,7 @@ Labels = int | Tensor
 
 
 def storage_of(tensor: Tensor) -> UntypedStorage | None:
-    tensor = local_part(tensor)
+    tensor = _torch.jagged_values(tensor) if tensor.layout is torch.jagged else local_part(tensor)
     try:
         return (_torch.stored_values(tensor) if tensor.is_sparse else tensor).untyped_storage()
     except (RuntimeError, NotImplementedError, ValueError):

@@ -181,6 +181,8 @@ def _note_lead_in(recording: Recording, call: Call) -> None:
 def _begin(
     probe: Probe, module: nn.Module, args: Any, kwargs: Any, through_wrapper: bool
 ) -> tuple[Recording, Runner, Visit] | None:
+    if (borrows_weights := _in_functional_call()) and _torch.has_expanded_weights(module):
+        return None
     function = running_function(sys._getframe())
     if function is not None and not (function.is_differentiable() and function.context):
         function = None
@@ -203,7 +205,7 @@ def _begin(
         machine.graph_is_built(recording, call)
         return None
     call.after_backward, call.random = recording.stage is Stage.BACKWARD, recording.random_state()
-    call.borrows_weights = _in_functional_call()
+    call.borrows_weights = borrows_weights
     for snapshot in filter(None, recording.snapshots.values()):
         if call.borrows_weights or snapshot.swapped is not None:
             snapshot.note_swaps()
