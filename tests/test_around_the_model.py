@@ -7,6 +7,7 @@ import torch
 from loops import NAN, Fn, Net, sgd, step, watch
 from torch import nn
 from torch.nn.functional import softplus
+from torch.nn.utils._per_sample_grad import call_for_per_sample_grads
 
 import nancheck
 
@@ -51,6 +52,56 @@ def test_an_unwatched_optimizer_that_steps_first_takes_no_nan(policy, generator_
         monitor.close()
     assert values_of(critic) == before
     assert [incident.phase for incident in monitor.incidents] == ["input"]
+
+
+SPOILED = batch(True)
+CRITICS_LOSSES = {
+    "input": lambda critic, fake, bad: (critic(SPOILED if bad else fake + 1) - critic(fake)).mean(),
+    "loss": lambda critic, fake, bad: (critic(fake) * (fake.abs() * (not bad)).log()).mean(),
+    "backward": lambda critic, fake, bad: (critic(fake).square() * (not bad)).sqrt().mean(),
+}
+
+
+@pytest.mark.parametrize("policy", ["skip", "raise"])
+@pytest.mark.parametrize("phase", CRITICS_LOSSES)
+def test_nor_one_that_is_born_in_its_own_loss(phase, policy):
+    generator, critic = mlp(4), mlp()
+    optimizer, others = sgd(generator), torch.optim.Adam(critic.parameters())
+    with watch(generator, on_incident=policy) as monitor:
+        for number in range(5):
+            before, fake, raises = values_of(critic), generator(batch()), False
+            try:
+                update(others, CRITICS_LOSSES[phase](critic, fake.detach(), number in (2, 3)))
+            except nancheck.NonFiniteError:
+                raises = True
+            assert raises == (number in (2, 3) and policy == "raise")
+            assert (values_of(critic) == before) == (number in (2, 3))
+            update(optimizer, critic(generator(batch()) if raises else fake).mean())
+    assert [(found.step, found.phase) for found in monitor.incidents] == [(2, phase), (3, phase)]
+    assert monitor.warnings == []
+
+
+def test_a_model_that_merely_trains_in_the_middle_of_a_step_is_left_alone():
+    model, other = mlp(), mlp()
+    with watch(model, on_incident="raise") as monitor:
+        loss = model(batch()).mean()
+        update(sgd(other), other(batch(True)).mean())
+        update(sgd(model), loss)
+    assert not monitor.incidents and other[0].weight.isnan().any()
+
+
+@pytest.mark.cpu_only
+def test_per_sample_gradients_are_checked_at_the_update():
+    model = nn.Sequential(nn.Linear(4, 2))
+    optimizer = sgd(model)
+    with watch(model, on_incident="skip") as monitor:
+        for number in range(4):
+            call_for_per_sample_grads(model)(batch(number == 2)).sum().backward()
+            for weight in model.parameters():
+                weight.grad = vars(weight).pop("grad_sample").mean(0)
+            optimizer.step()
+    assert ([found.step for found in monitor.incidents], monitor.warnings) == ([2], [])
+    assert model[0].weight.isfinite().all()
 
 
 def test_a_generators_loss_is_named_after_the_critics_update():

@@ -91,11 +91,11 @@ class Prelude(Recording):
 
     def entries_behind(self, value: Value) -> list[Entry]:
         """Those that it depends on, in order. A write through another view of it counts too."""
-        needed = _ancestors(value.source)
+        needed = ancestors(value.source)
         for write in self.writes:
             target = next(values_of(write), None)
-            if target is not None and not needed.isdisjoint(_ancestors(_maker(target))):
-                needed |= _ancestors(write)
+            if target is not None and not needed.isdisjoint(ancestors(_maker(target))):
+                needed |= ancestors(write)
         return [entry for entry in self.tape.entries if entry in needed]
 
 
@@ -108,7 +108,7 @@ def _maker(value: Value) -> Entry | None:
     return None if isinstance(value, Given | State) else value.source
 
 
-def _ancestors(entry: Entry | None) -> set[Entry]:
+def ancestors(entry: Entry | None) -> set[Entry]:
     found: set[Entry] = set()
     pending = [entry]
     while pending:

@@ -2,7 +2,9 @@
 
 from torch import Tensor
 
+from nancheck._capture.prelude import ancestors
 from nancheck._capture.recording import Recording
+from nancheck._capture.tape import Kind
 from nancheck._gradients import gradients_of
 from nancheck._hooks.threads import machine, thread
 from nancheck._ops.record import NONFINITE
@@ -40,14 +42,24 @@ def would_spread_harm(adapter: Adapter) -> bool:
     is_known |= any(watch.had_trouble or watch.was_dropped() for watch in watches)
     if adapter.loss_scale():
         return False
-    pending = [w for w in watches if (step := w.step) is not None and step.backwards]
-    early = {step: _bad_outputs(step) for step in machine.steps_of(watches) if not step.backwards}
-    if not (is_known or pending or any(early.values())) or not _are_spoiled(adapter.gradients()[1]):
+    steps = machine.steps_of(watches)
+    if not (is_known or steps) or not _are_spoiled(adapter.gradients()[1]):
         return False
+    early = {step: _bad_outputs(step) for step in steps if not step.backwards}
     for step, outputs in early.items():
         machine.outputs_are_used(step, outputs)
-    is_known |= any(early.values())
-    return is_known or any(_are_spoiled(gradients_of(watch.parameters())) for watch in pending)
+    pending = (watch for watch in watches if watch.step is not None and watch.step.backwards)
+    if any(early.values()) or any(_are_spoiled(gradients_of(w.parameters())) for w in pending):
+        return True
+    for step in (step for step in steps if not step.updates and _learns_from_model(step)):
+        return machine.outsider_is_spoiled(step, adapter) or is_known
+    return is_known
+
+
+def _learns_from_model(step: Recording) -> bool:
+    """Whether its last backward pass was of a loss on the model's outputs, be they detached."""
+    passes = [entry for entry in step.tape.entries if entry.kind is Kind.BACKWARD]
+    return bool(passes) and any(entry.kind is Kind.CALL for entry in ancestors(passes[-1]))
 
 
 def _bad_outputs(step: Recording) -> list[Suspect]:

@@ -117,7 +117,7 @@ class Verdict:
 
     @property
     def can_drop(self) -> bool:
-        return self.ending in (Ending.UPDATE, Ending.BACKWARD, Ending.UNDONE)
+        return self.ending in (Ending.UPDATE, Ending.BACKWARD, Ending.UNDONE, Ending.OUTSIDER)
 
     @property
     def ends_step(self) -> bool:

@@ -359,6 +359,11 @@ class Machine(Generic[AnyStep]):
             for run, number in update.numbers.items():
                 run.updated_step = number
 
+    def outsider_is_spoiled(self, step: Step, adapter: Adapter) -> bool:
+        """It steps on what the model has returned. Return whether its update must be dropped."""
+        update = Update(adapter, [], step.numbers())
+        return self._end(step, Ending.OUTSIDER, update, goes_on=True, stays=lambda _: True).dropped
+
     def drop(self, update: Update) -> None:
         if not update.dropped:
             update.dropped, update.after_drop = True, update.adapter.drop()
@@ -499,7 +504,8 @@ class Machine(Generic[AnyStep]):
                 update.gated = reading if outcome.is_queued else None  # type: ignore[assignment]
             return outcome
         except BaseException:
-            goes_on &= ending is not Ending.UPDATE  # the error jumps over the other optimizers
+            # The error jumps over the other optimizers.
+            goes_on &= ending not in (Ending.UPDATE, Ending.OUTSIDER)
             raise
         finally:
             if not goes_on and step.stage is not Stage.ENDED:

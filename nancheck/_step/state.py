@@ -29,6 +29,7 @@ class Ending(enum.Enum):
     BACKWARD = "there is no optimizer, so the loop will apply the gradients by itself"
     UNDONE = "likewise, but an earlier micro-batch has been dropped, and this one follows it"
     BY_HAND = "the loop is applying them now, which only an exception can stop"
+    OUTSIDER = "an optimizer of other weights is about to apply bad gradients from this step"
     CALL = "a call without gradients has returned"
     GIVEN_UP = "no update will come"
     PART = "some calls are over, and the step goes on"
