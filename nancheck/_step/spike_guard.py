@@ -23,7 +23,8 @@ from nancheck._step.usual import WINDOW, Usual, UsualLoss, UsualNorm
 # So many skips, in a row or within the window, are a lasting change.
 MAX_IN_A_ROW = 4
 MAX_IN_WINDOW = 8
-_CALM = 4  # steps in a row at the old level, after which a change was only a burst
+# After so many steps in a row at the old level, a row of spikes or a mix has turned out to be over.
+_CALM_AFTER_ROW, _CALM_AFTER_MIX = 4, 32
 _MAX_KINDS = 64
 _STEADY_AFTER = 32  # steps; until then, the limit is that of a warning
 _SPREADS = 6  # from the median to the 97th percentile: 11 sigma of a normal distribution
@@ -56,8 +57,8 @@ class _Level:
         self.loss: Usual = UsualLoss()
         self.limits = {"norm_limit": math.inf, "loss_limit": math.inf}
         self.skipped: deque[tuple[int, _Values]] = deque()  # each with its step's count
-        self.former: _Level | None = None  # before a change that may turn out to be a burst
-        self.calm = 0
+        self.former: _Level | None = None  # before a change that may not last
+        self.calm, self.patience = 0, _CALM_AFTER_MIX
 
     def learn(self, norm: float, loss: float) -> None:
         """A step with no gradient, as in a group of equal rewards, says nothing of the others."""
@@ -82,7 +83,7 @@ class _Level:
         is_low &= 2 * loss <= former.loss.median + former.limits["loss_limit"]
         self.calm = self.calm + 1 if is_low else 0
         self.former = former if self.norm.size < WINDOW else None
-        return former if self.calm >= _CALM else self
+        return former if self.calm >= self.patience else self
 
 
 class SpikeGuard:
@@ -132,7 +133,9 @@ class SpikeGuard:
         if self._in_a_row < MAX_IN_A_ROW and len(level.skipped) < MAX_IN_WINDOW:
             return False
         new = self._levels[key] = level.anew([v for _, v in level.skipped][-MAX_IN_A_ROW:])
-        new.former = level if len(level.skipped) < MAX_IN_WINDOW else None
+        new.former = level
+        new.patience = _CALM_AFTER_ROW if self._in_a_row >= MAX_IN_A_ROW else _CALM_AFTER_MIX
+        level.skipped.clear()
         self._in_a_row = 0
         self._rows.clear()
         return True
