@@ -95,6 +95,7 @@ _FakeTensor = _private("_subclasses.FakeTensor", _TRANSFORMS, ())
 local_shard: Callable[[Any], Tensor] = attrgetter("_local_tensor")
 stored_values: Callable[[Tensor], Tensor] = methodcaller("_values")  # COO, duplicates not summed
 jagged_values: Callable[[Tensor], Tensor] = attrgetter("_values")
+generator_id: Callable[[torch.Generator], int] = attrgetter("_cdata")  # whichever object wraps it
 view_base: Callable[[Tensor], Tensor | None] = attrgetter("_base")
 _set_versions = _private("_C._autograd._unsafe_set_version_counter", REPLAY)
 _without_dispatch = _private("_C._DisableTorchDispatch", _TRANSFORMS, nullcontext)

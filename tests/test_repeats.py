@@ -78,24 +78,28 @@ def test_nor_is_it_after_a_replay_with_other_random_numbers():
     assert [incident.repeats for incident in monitor.incidents] == [None]
 
 
+def draw(source):
+    if isinstance(source, torch.Generator):
+        return torch.rand((), generator=source, device="cpu").item()
+    return source.random()
+
+
+SOURCES = [random.Random, np.random.default_rng, np.random.RandomState]
+
+
 @pytest.mark.parametrize("is_held", [False, True])
-@pytest.mark.parametrize("spike", [False, True])
-@pytest.mark.parametrize("generator", [random.Random, np.random.default_rng, np.random.RandomState])
-def test_nor_where_such_numbers_caused_it(generator, spike, is_held):
+@pytest.mark.parametrize("factor", [NAN, 1e4])
+@pytest.mark.parametrize("generator", [*SOURCES, lambda seed: torch.Generator().manual_seed(seed)])
+def test_nor_where_such_numbers_caused_it(generator, factor, is_held):
     source = generator(0)
-    eleventh = [source.random() for _ in range(11)][-1]
-
-    def forward(x):
-        number = (layer.source if is_held else source).random()
-        return x * (
-            (1e4 if spike else NAN) if number == eleventh else 1 if is_held else 1 + number / 9
-        )
-
-    source, layer = generator(0), Fn(forward)
+    eleventh = [draw(source) for _ in range(11)][-1]
+    layer = Fn(lambda x: x * (factor if draw(layer.source or source) == eleventh else 1))
+    source = generator(0)
     layer.source = source if is_held else None
     model = nn.Sequential(nn.Linear(4, 4), layer, nn.Linear(4, 1))
     monitor = train(model, lambda number: None, 11, on_spike="skip")
-    assert [(found.step, found.repeats) for found in monitor.incidents] == [(10, None)]
+    is_rewound = is_held and isinstance(source, torch.Generator)
+    assert [(i.step, i.repeats) for i in monitor.incidents] == [(10, is_rewound or None)]
 
 
 @pytest.mark.slow

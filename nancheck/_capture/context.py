@@ -1,6 +1,7 @@
 """The state around a computation that decides its result: grad mode, autocast and randomness."""
 
 import ctypes
+import gc
 import random
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -172,6 +173,13 @@ def _memory_of(generator: random.Random) -> Any:
 
 _PYTHONS: Any = random.getstate.__self__  # type: ignore[attr-defined]
 _PYTHONS_MEMORY = _memory_of(_PYTHONS)
+
+
+def other_generators() -> list[Any]:
+    """All of Python's and numpy's that a RandomState does not hold. It walks every object."""
+    kinds = random.Random, np.random.Generator, np.random.RandomState
+    known = _PYTHONS, np.random.get_state.__self__  # type: ignore[attr-defined]
+    return [found for found in gc.get_objects() if type(found) in kinds and found not in known]
 
 
 def _python_state(memory: bytes, spare: float | None) -> tuple[Any, ...]:

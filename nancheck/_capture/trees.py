@@ -42,8 +42,7 @@ _SHARED = (
 
 
 # Written in C, hold no tensors worth finding, and change when they are used.
-_GENERATORS = (random.Random, np.random.Generator, np.random.RandomState)
-_DUPLICATED = (deque, set, *_GENERATORS)
+_DUPLICATED = (deque, set, random.Random, np.random.Generator, np.random.RandomState)
 PLAIN_ATOMS = frozenset([type(None), bool, int, float, str, torch.dtype, torch.device])
 
 
@@ -299,10 +298,6 @@ class Copier:
         self._done[id(value)] = result
         self._originals.append(value)
         return result
-
-    def generators(self) -> list[Any]:
-        """The copies of Python's and numpy's."""
-        return [copied for copied in self._done.values() if type(copied) in _GENERATORS]
 
     def _sequence(self, value: Any, depth: int, in_object: bool) -> Any:
         kind = type(value)

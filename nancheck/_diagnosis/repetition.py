@@ -6,11 +6,14 @@ computed what the step did. A fault of the device looks like that, but so do som
 
 import enum
 import math
+import pickle
 from contextlib import suppress
+from typing import Any
 
 import torch
 
 from nancheck import _torch
+from nancheck._capture.context import other_generators
 from nancheck._capture.recording import Recording
 from nancheck._capture.tape import Entry
 from nancheck._diagnosis.evidence import by_visit
@@ -48,12 +51,18 @@ def _are_same(record: Stats, other: Stats) -> bool:
 
 
 def varies(recording: Recording, entries: list[Entry], first: RecordLog) -> bool:
-    """Whether a second replay computes something else again, as code with a generator of its own
-    does. The first was then no repeat of the step."""
+    """Whether a second replay shows that the first was no repeat of the step: it computes something
+    else again, or draws from a generator whose earlier state is not known."""
+    rewound: list[Any] = [
+        torch.default_generator,
+        *(g for w in recording.snapshots for g in w.generators),
+    ]
+    rewound += [entry.arguments[1].get("generator") for entry in entries]
+    known = {_torch.generator_id(g) for g in rewound if type(g) is torch.Generator}
     with suppress(*CANNOT_REPLAY), replaying(recording, None, entries) as replay:
-        states = replay.sandbox.generator_states()
+        states = pickle.dumps(others := other_generators())
         replay.run(entries)
-        has_drawn = states != replay.sandbox.generator_states()
+        has_drawn = states != pickle.dumps(others) or not replay.sandbox.drawn_from <= known
         return has_drawn or course_of(replay.log, first) is Course.OTHER
     return False
 

@@ -5,7 +5,6 @@ Parameters are the real ones, with their gradients set aside. Any write to memor
 before the replay is undone. What a forward or a hook does to globals or files is beyond reach.
 """
 
-import pickle
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, Generic, TypeVar
@@ -71,6 +70,7 @@ class Sandbox(ExitStack):
         self._read = WeakSet[UntypedStorage]()  # before any write
         self._rewound: set[UntypedStorage | None] = set()  # copies of buffers
         self.scratch: set[UntypedStorage | None] = set()  # memory that only the replay has
+        self.drawn_from: set[int] = set()  # torch's generators that operations were handed
         self.callback(delattr, self, "_copier")  # a cycle, which would keep the replay's tensors
         self.callback(self._copies.clear)
 
@@ -186,11 +186,8 @@ class Sandbox(ExitStack):
                 yield name, value
 
     def guard_generator(self, generator: torch.Generator) -> None:
+        self.drawn_from.add(_torch.generator_id(generator))
         self.callback(generator.set_state, generator.get_state())
-
-    def generator_states(self) -> bytes:
-        """Of those of Python and numpy that the modules hold, which no replay can rewind."""
-        return pickle.dumps(self._copier.generators())
 
     def _set_thread_aside(self) -> None:
         saved = dict(vars(thread))
