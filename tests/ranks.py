@@ -689,6 +689,28 @@ def a_spike_on_one_rank_is_skipped_by_all(rank, kind, gating):
     assert messages == ([] if rank else [str(incident)])
 
 
+@scenario(("alone", "ddp"), (("raise", 0), ("skip", 0), ("skip", 2)))
+def an_unwatched_critics_nan_drops_the_step_on_all_ranks(rank, kind, options):
+    model, wrapped = spread("ddp", lambda: nn.Linear(4, 4))
+    critic = nn.Linear(4, 1)
+    shared = DistributedDataParallel(critic) if kind == "ddp" else critic
+    optimizer, others = sgd(model, fused=True), sgd(critic)
+    with watch(model, on_incident=options[0], lag=options[1]) as monitor:
+        for index in range(8):
+            fake, factor = wrapped(batch(rank, index)), (index, rank) != (3, last())
+            others.zero_grad()
+            (shared(fake.detach()).square() * factor).sqrt().mean().backward()
+            others.step()
+            optimizer.zero_grad()
+            fake.square().mean().backward()
+            with contextlib.suppress(nancheck.NonFiniteError):
+                optimizer.step()
+    assert [(found[0], found[-1]) for found in agreed(monitor)] == [(3, last())]
+    assert (monitor.incidents[0].op, monitor.warnings) == ("sqrt", [])
+    dist.all_gather_object(weights := [None, None], model.weight.tolist())
+    assert weights[0] == weights[1] and critic.weight.isfinite().all()
+
+
 @scenario(BOTH, (True, False))
 def a_short_batch_on_another_rank_is_not_blamed_for_a_spike(rank, kind, replays):
     model, wrapped = spread(

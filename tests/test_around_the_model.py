@@ -1,10 +1,11 @@
 """What trains or keeps state beside the watched model's own weights and optimizer."""
 
+import contextlib
 import copy
 
 import pytest
 import torch
-from loops import NAN, Fn, Net, sgd, step, watch
+from loops import NAN, Fn, Net, here, sgd, step, watch
 from torch import nn
 from torch.nn.functional import softplus
 from torch.nn.utils._per_sample_grad import call_for_per_sample_grads
@@ -62,23 +63,40 @@ CRITICS_LOSSES = {
 }
 
 
-@pytest.mark.parametrize("policy", ["skip", "raise"])
+@pytest.mark.parametrize(("policy", "lag"), [("skip", 0), ("raise", 0), ("skip", 1)])
 @pytest.mark.parametrize("phase", CRITICS_LOSSES)
-def test_nor_one_that_is_born_in_its_own_loss(phase, policy):
+def test_nor_one_that_is_born_in_its_own_loss(phase, policy, lag):
     generator, critic = mlp(4), mlp()
-    optimizer, others = sgd(generator), torch.optim.Adam(critic.parameters())
-    with watch(generator, on_incident=policy) as monitor:
-        for number in range(5):
-            before, fake, raises = values_of(critic), generator(batch()), False
-            try:
-                update(others, CRITICS_LOSSES[phase](critic, fake.detach(), number in (2, 3)))
-            except nancheck.NonFiniteError:
-                raises = True
-            assert raises == (number in (2, 3) and policy == "raise")
-            assert (values_of(critic) == before) == (number in (2, 3))
-            update(optimizer, critic(generator(batch()) if raises else fake).mean())
-    assert [(found.step, found.phase) for found in monitor.incidents] == [(2, phase), (3, phase)]
+    optimizer, others = sgd(generator, fused=True), torch.optim.Adam(critic.parameters())
+    with watch(generator, on_incident=policy, lag=lag) as monitor:
+        for number in range(7):
+            before, fake = values_of(critic), generator(batch())
+            for is_bad in (number in (2, 5), False):
+                others.zero_grad()
+                CRITICS_LOSSES[phase](critic, fake.detach(), is_bad).backward()
+                critic(batch()).mean().backward()
+                others.step()
+            with contextlib.suppress(nancheck.NonFiniteError):
+                update(optimizer, critic(fake).mean())
+            assert lag or (values_of(critic) == before) == (number in (2, 5))
+    assert [(found.step, found.phase) for found in monitor.incidents] == [(2, phase), (5, phase)]
+    assert all(tensor.isfinite().all() for tensor in critic.state_dict().values())
     assert monitor.warnings == []
+
+
+@pytest.mark.parametrize("is_bad", [False, True])
+def test_under_a_scaler_its_buffers_count_and_its_overflows_do_not(is_bad):
+    generator, critic = mlp(4), mlp()
+    scaler = torch.amp.GradScaler(here(), 3e38)
+    optimizer, others = sgd(generator), sgd(critic)
+    with watch(generator, on_incident="skip") as monitor:
+        fake = generator(batch())
+        scaler.scale(1e3 * CRITICS_LOSSES["input"](critic, fake.detach(), is_bad)).backward()
+        scaler.step(others)
+        scaler.scale(critic(fake).mean()).backward()
+        scaler.step(optimizer)
+    assert [found.phase for found in monitor.incidents] == ["input"] * is_bad
+    assert all(tensor.isfinite().all() for tensor in critic.state_dict().values())
 
 
 def test_a_model_that_merely_trains_in_the_middle_of_a_step_is_left_alone():

@@ -99,8 +99,7 @@ def test_a_bad_step_is_named_and_reaches_no_master_weight(handed_over, by_hand, 
     assert_same(loop.state(), plain.state())
 
 
-@pytest.mark.parametrize("by_hand", [False, True])
-@pytest.mark.parametrize("handed_over", [False, True])
+@pytest.mark.parametrize(("handed_over", "by_hand"), [(False, False), (True, False), (True, True)])
 def test_the_overflow_of_the_loops_own_scaler_is_no_incident(handed_over, by_hand):
     loop, plain = Loop(2.0**30, by_hand), Loop(2.0**30, by_hand)
     with watch(loop.model, on_incident="raise") as monitor:
@@ -114,58 +113,56 @@ def test_the_overflow_of_the_loops_own_scaler_is_no_incident(handed_over, by_han
 
 
 SCALINGS = {
-    "number": lambda loss, scale: loss * scale.item(),
+    "number": lambda loss, scale: loss * scale,
     "number first": lambda loss, scale: int(scale) * loss / 3,
-    "tensor": lambda loss, scale: loss.mul_(1.5) * scale,
+    "tensor": lambda loss, scale: loss * torch.tensor(scale),
+}
+MOMENTA = {
+    "in place": lambda momentum, gradient: momentum.mul_(0.9).add_(gradient),
+    "by a copy": lambda momentum, gradient: momentum.copy_(0.9 * momentum + gradient),
 }
 
 
-def train_with_no_optimizer(scaling, scale, *, policy, checks=True, bad=None, leave_out=None):
+def train_with_no_optimizer(scale, *, policy, scaling="number", keep="in place", **case):
+    """With a `fault` at step 3 the loop makes no test of its own."""
     torch.manual_seed(0)
-    model = nn.Sequential(nn.Linear(4, 4), trap := Fn(lambda x: x), nn.Linear(4, 2))
-    momenta = {weight: torch.zeros_like(weight) for weight in model.parameters()}
-    scale, total, batches = torch.tensor(scale), torch.zeros(()), torch.randn(8, 2, 8, 4)
+    model = nn.Sequential(nn.Linear(4, 4), trap := Fn(lambda x: x), nn.Linear(4, 1))
+    momenta = {weight: torch.zeros_like(weight) for weight in list(model.parameters())[::-1]}
+    batches, fault = torch.randn(8, 2, 8, 4), case.get("fault")
     with watch(model, on_incident=policy) if policy else contextlib.nullcontext() as monitor:
-        for index in (index for index in range(8) if index != leave_out):
+        for index in (index for index in range(8) if index != case.get("left_out")):
             model.zero_grad()
-            trap.function = FAULTS[bad] if bad and index == 3 else lambda x: x
+            trap.function = FAULTS[fault] if fault and index == 3 else lambda x: x
             for batch in batches[index]:
                 with torch.autocast(here(), torch.float16):
-                    loss = model(batch).float().mul_(2).square().mean()
+                    loss = model(batch).float().square().mean()
                 SCALINGS[scaling](loss, scale).backward()
-                total += loss.detach()
             for weight in momenta:
                 weight.grad /= scale
-            if checks and not all(weight.grad.isfinite().all() for weight in momenta):
+            if not fault and not all(weight.grad.isfinite().all() for weight in momenta):
                 scale /= 64
                 continue
             with torch.no_grad():
                 for weight, momentum in momenta.items():
-                    weight -= 0.01 * momentum.mul_(0.9).add_(weight.grad)
+                    weight -= 0.01 * MOMENTA[keep](momentum, weight.grad)
     return [*model.parameters(), *momenta.values(), scale], monitor
 
 
 @pytest.mark.parametrize("policy", ["skip", "raise"])
 @pytest.mark.parametrize("scaling", SCALINGS)
 def test_a_loop_with_no_optimizer_may_leave_out_its_overflows(scaling, policy):
-    state, monitor = train_with_no_optimizer(scaling, 2.0**30, policy=policy)
+    state, monitor = train_with_no_optimizer(2.0**30, policy=policy, scaling=scaling)
     assert (monitor.incidents, monitor.warnings) == ([], [])
     assert 1 < state[-1] < 2**20
-    assert_same(state, train_with_no_optimizer(scaling, 2.0**30, policy=None)[0])
+    assert_same(state, train_with_no_optimizer(2.0**30, policy=None, scaling=scaling)[0])
 
 
 @pytest.mark.parametrize("fault", FAULTS)
-@pytest.mark.parametrize("scaling", SCALINGS)
-def test_what_it_does_not_leave_out_is_held_back(scaling, fault):
-    state, monitor = train_with_no_optimizer(scaling, 8.0, policy="skip", checks=False, bad=fault)
+@pytest.mark.parametrize("keep", MOMENTA)
+def test_what_it_does_not_leave_out_is_held_back(keep, fault):
+    state, monitor = train_with_no_optimizer(8.0, policy="skip", keep=keep, fault=fault)
     assert where(monitor) == (3, fault, *ORIGINS[fault])
-    assert_same(state, train_with_no_optimizer(scaling, 8.0, policy=None, leave_out=3)[0])
-
-
-def test_a_bad_loss_is_an_incident_though_such_a_loop_leaves_out_the_update():
-    with pytest.raises(nancheck.NonFiniteError) as raised:
-        train_with_no_optimizer("number", 8.0, policy="raise", bad="forward")
-    assert (raised.value.incident.step, raised.value.incident.op) == (3, "log")
+    assert_same(state, train_with_no_optimizer(8.0, policy=None, keep=keep, left_out=3)[0])
 
 
 def test_a_bad_loss_under_the_loops_scaler_is_an_incident_and_leaves_the_scale():

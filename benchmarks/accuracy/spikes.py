@@ -21,6 +21,7 @@ import nancheck
 BATCH, LENGTH, CORRUPT_SHARE, FIRST_CORRUPT = 16, 64, 0.01, 100
 GUARDS = (
     "clean data",
+    "clean data and clipping",
     "no guard",
     "clipping at 1",
     "OLMo's rule",
@@ -71,7 +72,7 @@ def train(guard, seed, steps, text, held_out):
     optimizer = torch.optim.AdamW(model.parameters(), 3e-3, (0.9, 0.95), fused=True)
     data, noise = torch.Generator().manual_seed(seed), torch.Generator().manual_seed(seed)
     bad = random.Random(seed).sample(range(FIRST_CORRUPT, steps), round(CORRUPT_SHARE * steps))
-    bad = [] if guard == "clean data" else sorted(bad)
+    bad = [] if "clean data" in guard else sorted(bad)
     rule, skipped = SixSigma(), set()
     if "nancheck" in guard:
         monitor = nancheck.install(model, on_spike="skip", directory=None)

@@ -290,7 +290,12 @@ def _gradient_origin(recording: Recording, harm: Harm) -> Origin | None:
     def read_without_clip(replay: Replay) -> list[Origin] | None:
         return origins_in(replay) or ([] if replay.is_abridged else None)
 
-    find = partial(replay_and_read, recording, recording.tape.entries, leaves=harm.checked)
+    entries = recording.tape.entries
+    if harm.last_entry is not None:
+        if harm.last_entry not in entries:
+            raise Unavailable("the notes of that backward pass have made way for later ones")
+        entries = entries[: entries.index(harm.last_entry) + 1]
+    find = partial(replay_and_read, recording, entries, leaves=harm.checked)
     origins = [] if harm.is_saved else find(read_without_clip, prepare=spare_the_clip)
     return culprit(origins or find(origins_in))
 

@@ -17,13 +17,14 @@ from nancheck import _torch
 from nancheck._capture.trees import tensors_in
 from nancheck._gradients import gradients_of
 from nancheck._hooks.frames import follow_thread
-from nancheck._hooks.uses import Use, is_arithmetic, use_of
+from nancheck._hooks.uses import Use, use_of
 from nancheck._ops.pieces import is_plain, local_part
 from nancheck._step.buffers import overwrite
 from nancheck._step.watch import Watch
 
 Memory = weakref.ref[UntypedStorage]
 
+_ARITHMETIC = ("add", "sub", "mul", "div", "lerp")  # as parts of a name; `copy_` may be a load
 _OUT_OF_SIGHT = "the loop's own update ran outside torch, so only the weights were put back"
 _NEW_WEIGHTS = "the loop's own update put new weights in the model, and they hold NaN"
 _SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
@@ -130,7 +131,8 @@ class Hold(TorchFunctionMode):
         older = {m for m in written if m in self._sources.get(m, {m})} - self._gradients
         if older & self._weights:
             read = self._sources_of(inputs[len(targets) :])
-            held = is_arithmetic(func) or not read.isdisjoint(self._weights | self._gradients)
+            is_arithmetic = any(part in getattr(func, "__name__", "") for part in _ARITHMETIC)
+            held = is_arithmetic or not read.isdisjoint(self._weights | self._gradients)
             is_cast = len({(t.dtype, t.device) for t in inputs}) > 1 and func == _SET_DATA
             held &= not is_cast
             self.has_held |= held

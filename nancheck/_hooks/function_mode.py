@@ -67,7 +67,7 @@ class _NotingMode(TorchFunctionMode):
                 noting.name_gradient(args[0], gradient)
             return gradient
         if step is not None and step.by_hand is not None:
-            noting.follow_update_by_hand(notes_of(step), func, use, args, kwargs)
+            noting.follow_update_by_hand(notes_of(step), use, args, kwargs)
         noted = noting.before(func, use, args, kwargs)
         try:
             result = caller()(func, args, kwargs)

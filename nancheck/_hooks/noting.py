@@ -20,7 +20,7 @@ from nancheck._hooks.attention import attention
 from nancheck._hooks.by_hand import Hold
 from nancheck._hooks.indexing import note_if_slow
 from nancheck._hooks.threads import machine, thread
-from nancheck._hooks.uses import Use, is_arithmetic
+from nancheck._hooks.uses import Use
 from nancheck._ops import handover
 from nancheck._ops.pieces import is_plain
 from nancheck._step.state import Progress, Stage
@@ -80,30 +80,18 @@ def _is_a_gradient(recording: Recording, written: Any) -> bool:
 
 
 @contained("following an update that is written by hand")
-def follow_update_by_hand(step: Recording, function: Any, use: Use, args: Any, kwargs: Any) -> None:
+def follow_update_by_hand(step: Recording, use: Use, args: Any, kwargs: Any) -> None:
     """The loop may change the gradients after backward, where they were checked."""
     written = kwargs.get("out", args[:1] if use is Use.WRITES else None)
     if _noting_recording() is not step:
         return
-    if use in (Use.SETS_GRADIENT, Use.EXPOSES) or (
-        written is not None and _is_a_gradient(step, written)
-    ):
+    is_changed = step.by_hand is Progress.CHANGED
+    is_gradient = written is not None and _is_a_gradient(step, written)
+    if is_gradient or use in (Use.SETS_GRADIENT, Use.EXPOSES):
         machine.gradients_are_written(step)
-    elif _needs_a_check(step, function, written) and machine.update_may_begin(step):
+    may_update = step.may_overflow if use is Use.EXPOSES else not (written is None or is_gradient)
+    if may_update and is_changed and machine.update_may_begin(step):
         hold_writes(Hold(list(step.snapshots), step.tape.results_after_backward()))
-
-
-def _needs_a_check(step: Recording, function: Any, written: Any) -> bool:
-    """A loop that has left out its update goes on to write to its scale, or to its next batch."""
-    if written is None or step.by_hand is not Progress.UNCHECKED:
-        return written is not None and step.by_hand is Progress.CHANGED
-    if step.stage is Stage.BACKWARD and is_arithmetic(function):
-        sizes = [
-            p.numel() for watch in step.snapshots for p in watch.parameters() if p.requires_grad
-        ]
-        if {tensor.numel() for tensor in tensors_in(written)} & {*sizes, sum(sizes)} - {1}:
-            return True  # momentum, or master weights
-    return _is_a_parameter(step, written)
 
 
 def note_function(recording: Recording, running: FunctionCall) -> bool:

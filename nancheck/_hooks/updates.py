@@ -13,7 +13,6 @@ from nancheck._hooks import captured, other_optimizers, outsiders
 from nancheck._hooks.attention import Start, attention
 from nancheck._hooks.function_mode import hide_mode, show_mode
 from nancheck._hooks.threads import machine, thread
-from nancheck._incident import NonFiniteError
 from nancheck._step.adapter import Adapter
 from nancheck._step.state import Update
 from nancheck._step.watch import active_watches
@@ -56,17 +55,8 @@ def judge(update: Update) -> None:
                 raise
             update.adapter.abort()
             raise unchecked(error) from error
-    elif not update.dropped:
-        _send(_judge_outsider, update)
-
-
-def _judge_outsider(update: Update) -> None:
-    try:
-        if other_optimizers.would_spread_harm(update.adapter):
-            machine.drop(update)
-    except NonFiniteError:
-        machine.update_fails()
-        raise
+    elif not update.dropped and other_optimizers.would_spread_harm(update.adapter):
+        machine.drop(update)
 
 
 @contained("finishing an update")

@@ -65,12 +65,6 @@ def use_of(function: Any) -> Use:
     return _USE_BY_NAME.get(name, Use.WRITES if in_place else Use.COMPUTES)
 
 
-def is_arithmetic(function: Any) -> bool:
-    """As an update's writes are. A `copy_` may as well be a load."""
-    name = getattr(function, "__name__", "")
-    return any(part in name for part in ("add", "sub", "mul", "div", "lerp"))
-
-
 def draws(function: Any) -> bool:
     """Whether it may use random numbers."""
     return _name_draws(getattr(function, "__name__", type(function).__name__))

@@ -205,7 +205,7 @@ class GatedReading(StepReading):
     def _records_suffice(self) -> bool:
         """Not where the state is known to hold non-finite values, or the host has the facts."""
         reads_state = self.scans or self._earlier
-        if reads_state and not self._watch.ledger.is_clean():
+        if self.sealed.outsider or (reads_state and not self._watch.ledger.is_clean()):
             return False
         if self._scale is not None and not self._step.scaled:
             return False  # an inf in the loss may be the scaler's own

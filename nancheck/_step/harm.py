@@ -57,6 +57,7 @@ class Harm:
     value: Any = None  # LOSS, OUTPUT: its name on the tape; None if that did not see it computed
     parameters: list[Tensor] = field(default_factory=list)  # those with non-finite gradients
     checked: list[Tensor] = field(default_factory=list)  # all whose gradients were read
+    last_entry: Any = None  # GRADIENT: those gradients were read after it, not at the step's end
     buffers: list[Buffer] = field(default_factory=list)  # spoiled by this step
     damage: list[Damage] = field(default_factory=list)  # STATE, UPDATE
     optimizer: Optimizer | None = None  # UPDATE
@@ -117,7 +118,7 @@ class Verdict:
 
     @property
     def can_drop(self) -> bool:
-        return self.ending in (Ending.UPDATE, Ending.BACKWARD, Ending.UNDONE, Ending.OUTSIDER)
+        return self.ending in (Ending.UPDATE, Ending.BACKWARD, Ending.UNDONE)
 
     @property
     def ends_step(self) -> bool:

@@ -28,6 +28,7 @@ from nancheck._step.state import (
     Ending,
     Gated,
     Outcome,
+    Outsider,
     Progress,
     Reading,
     Run,
@@ -225,9 +226,7 @@ class Machine(Generic[AnyStep]):
                 step.stage = Stage.BACKWARD
             if has_optimizer or step.scaled:
                 return False
-            if step.by_hand is not Progress.DROPPED and any(map(step.is_scaled_by_hand, losses)):
-                step.by_hand = Progress.UNCHECKED
-                return False
+            step.may_overflow = any(map(step.is_scaled_by_hand, losses))
         return self._check_by_hand(step, keeps_graph or step.awaits_backward())
 
     def step_moves_here(self, step: Step) -> None:
@@ -244,6 +243,7 @@ class Machine(Generic[AnyStep]):
 
     def update_may_begin(self, step: Step) -> bool:
         """The loop is about to write to some other tensor. Return whether that must be held."""
+        step.may_overflow = False
         return self._check_by_hand(step, False)
 
     def _check_by_hand(self, step: Step, outlives_error: bool) -> bool:
@@ -258,6 +258,8 @@ class Machine(Generic[AnyStep]):
         if not outcome.premature:
             step.by_hand = Progress.DROPPED if outcome.dropped else Progress.CHECKED
             step.marks, step.cleared = [run.gradient_mark() for run in step.runs], False
+        elif not any(run.expects_optimizer() for run in step.runs):
+            step.by_hand = Progress.CHANGED
         return outcome.dropped
 
     def weights_are_written(self, step: Step) -> None:
@@ -283,9 +285,9 @@ class Machine(Generic[AnyStep]):
             return outcome
         finally:
             for run, number in numbers.items():
-                if outcome.premature:
+                if outcome.premature and run.expects_optimizer():
                     run.counter.forget_manual_steps()
-                else:
+                elif not outcome.premature:
                     run.counter.note_manual_update(run.parameters(), ending is Ending.BY_HAND)
                     _end_sweep(run, number)
 
@@ -359,10 +361,9 @@ class Machine(Generic[AnyStep]):
             for run, number in update.numbers.items():
                 run.updated_step = number
 
-    def outsider_is_spoiled(self, step: Step, adapter: Adapter) -> bool:
-        """It steps on what the model has returned. Return whether its update must be dropped."""
-        update = Update(adapter, [], step.numbers())
-        return self._end(step, Ending.OUTSIDER, update, goes_on=True, stays=lambda _: True).dropped
+    def outsider_is_spoiled(self, step: Step, outsider: Outsider) -> None:
+        """It is judged with the step's own update, where the ranks vote."""
+        step.outsider = step.outsider or outsider
 
     def drop(self, update: Update) -> None:
         if not update.dropped:
@@ -495,17 +496,18 @@ class Machine(Generic[AnyStep]):
             )
             repeated = update is not None and update.judged
             sealed = Sealed(ending, step, numbers, suspects, adapter, step.backwards > 0, repeated)
+            if stays is None and step.outsider is not None:
+                sealed, step.outsider = sealed._replace(outsider=step.outsider), None
             reading = self._start_reading(sealed)
             outcome = self._queue.submit(reading)
             if outcome.premature:
-                step.suspects, goes_on = suspects, True
+                step.suspects, step.outsider, goes_on = suspects, sealed.outsider, True
             if update is not None:
                 update.judged, update.swept = True, reading if outcome.swept else update.swept
                 update.gated = reading if outcome.is_queued else None  # type: ignore[assignment]
             return outcome
         except BaseException:
-            # The error jumps over the other optimizers.
-            goes_on &= ending not in (Ending.UPDATE, Ending.OUTSIDER)
+            goes_on &= ending is not Ending.UPDATE  # the error jumps over the other optimizers
             raise
         finally:
             if not goes_on and step.stage is not Stage.ENDED:
@@ -522,7 +524,7 @@ class Machine(Generic[AnyStep]):
         step.holders -= 1
         if not step.holders:
             step.clear_notes()
-            step.runs, step.calls, step.suspects = [], deque(), []
+            step.runs, step.calls, step.suspects, step.outsider = [], deque(), [], None
 
     def _catch_up(self, update: Update, gated: Gated) -> None:
         """The update has been queued, so the host may wait now, for a step that is `lag` old."""

@@ -29,7 +29,6 @@ class Ending(enum.Enum):
     BACKWARD = "there is no optimizer, so the loop will apply the gradients by itself"
     UNDONE = "likewise, but an earlier micro-batch has been dropped, and this one follows it"
     BY_HAND = "the loop is applying them now, which only an exception can stop"
-    OUTSIDER = "an optimizer of other weights is about to apply bad gradients from this step"
     CALL = "a call without gradients has returned"
     GIVEN_UP = "no update will come"
     PART = "some calls are over, and the step goes on"
@@ -41,7 +40,6 @@ class Ending(enum.Enum):
 class Progress(enum.Enum):
     """Of a step with no optimizer, between a backward pass and the loop's own update."""
 
-    UNCHECKED = enum.auto()  # the loop scales its loss, so it may leave out the update itself
     CHECKED = enum.auto()
     CHANGED = enum.auto()  # the loop has written to the gradients since
     DROPPED = enum.auto()
@@ -59,6 +57,14 @@ class Suspect(NamedTuple):
 
     def may_be_a_metric(self) -> bool:
         return self.looked_at_after is not None and self.looked_at_after.awaits_backward()
+
+
+class Outsider(NamedTuple):
+    """An optimizer of other weights, which got non-finite gradients from the step."""
+
+    spoiled: list[Tensor]
+    parameters: list[Tensor]
+    backward: Any  # the entry of its last pass on the tape
 
 
 class Run:
@@ -128,6 +134,7 @@ class Step:
         self.runs: list[Run] = []
         self.calls: deque[ModuleCall] = deque()  # those with a graph, less abandoned ones in front
         self.suspects: list[Suspect] = []
+        self.outsider: Outsider | None = None
         self.scaled = False
         self.scaled_losses: list[Suspect] | None = None  # since the last backward pass
         self.backwards = 0  # that reached a model, since the last update
@@ -144,6 +151,7 @@ class Step:
         self.left_out = 0  # micro-batches that the loop gave up just before it began
         self.looked_at: list[Suspect] = []  # scalars that turned out to be no loss
         self.by_hand: Progress | None = None
+        self.may_overflow = False  # the loop scales its loss, and may yet leave out the update
         self.holders = 1
 
     def numbers(self) -> dict[Run, int]:
@@ -206,6 +214,7 @@ class Sealed(NamedTuple):
     fresh: bool = False  # the gradients have not been judged for another optimizer
     repeated: bool = False  # a later evaluation of an update's closure
     before: "Reading | None" = None  # UPDATED: the update's own
+    outsider: Outsider | None = None
 
 
 class Outcome(NamedTuple):
@@ -220,7 +229,7 @@ class Outcome(NamedTuple):
     irreversible: bool = False  # the update will move weights, of which there is no copy
     replayed: int = 0  # steps that ran in a CUDA graph
     is_queued: bool = False  # the verdict is still to be read; a flag holds the update if need be
-    premature: bool = False  # an optimizer turned up, so the step has not ended after all
+    premature: bool = False  # an optimizer turned up, or the loop may leave out the update
 
 
 class Reading(Protocol):

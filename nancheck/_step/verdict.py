@@ -227,6 +227,9 @@ class StepReading:
         if self.sealed.ending is Ending.BACKWARD and self._is_premature():
             return Outcome(premature=True)
         harms, ballot = self._own_verdict(earlier)
+        may_overflow = self.sealed.ending is Ending.BACKWARD and self._step.may_overflow
+        if may_overflow and [harm.sign for harm in harms] == [Sign.GRADIENT]:
+            return Outcome(premature=True)
         tally = ballot if team is None else team.vote(ballot)
         if tally.harmed == math.inf:
             raise self._failure or RuntimeError("the check failed on another rank")
@@ -332,6 +335,10 @@ class StepReading:
             self._damage.append(Harm(Sign.STATE, steps, step, damage=damage))
         self._damage += state_harms(self.scans, steps, step) if self.scans else []
 
+        if (outsider := self.sealed.outsider) is not None:
+            spoiled_outside, checked, entry = outsider
+            harm = Harm(Sign.GRADIENT, steps, step, parameters=spoiled_outside, checked=checked)
+            self._damage.append(replace(harm, last_entry=entry))
         harms, squares = before + self._harms(), 0.0
         if self._team is not None and (shares := self._shares) is not None:
             squares = float((seen.gradients[:, NORM] / seen.divisor) ** 2 @ shares)
