@@ -326,6 +326,7 @@ def flatten_tree(tree: Any) -> tuple[list[Any], Callable[[list[Any]], Any]]:
 # Module.__call__ runs this attribute, if set, in place of the module's hooks and forward.
 # Module.__getstate__ leaves it out, so copies and pickles do not inherit it.
 CALL_OVERRIDE = "_compiled_call_impl"
+CALLED_FORWARD = "forward_call"  # a local variable of `Module._call_impl`
 _private(f"nn.Module.{CALL_OVERRIDE}", _MODULES)
 MODULE_CALL_CODE = _code_of("nn.Module._wrapped_call_impl", "find models under `nancheck run`")
 WRAPPER_NAMES = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")

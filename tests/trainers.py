@@ -44,6 +44,12 @@ def check_lightning(rank, precision):
         under_lightning(lit.Automatic, lit.loader(2 if rank else None), lit.watching(), **options)
     lit.assert_named(caught.value.incident, step=1)
 
+    # DDP runs `training_step` as the model's call, and that makes no bad batch a fault of forward.
+    data, callback = lit.loader(), lit.watching("skip")
+    data.dataset[5][0] = lit.NAN if rank else 0.0
+    under_lightning(lit.Automatic, data, callback, precision=precision)
+    assert [incident.phase for incident in callback.monitor.incidents] == ["input"]
+
 
 def check_transformers(rank, precision):
     options = {"precision": precision, "ddp_backend": "gloo"}

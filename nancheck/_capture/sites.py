@@ -5,7 +5,7 @@ import sys
 import sysconfig
 from collections.abc import Iterator
 from functools import lru_cache
-from types import FrameType
+from types import FrameType, FunctionType
 from typing import NamedTuple
 
 import torch
@@ -58,8 +58,12 @@ def module_of(frame: FrameType) -> nn.Module | None:
     code = frame.f_code
     if code.co_name not in _MODULE_CODE or not code.co_argcount:
         return None
-    owner = frame.f_locals.get(code.co_varnames[0])
-    return owner if isinstance(owner, nn.Module) else None
+    names = frame.f_locals
+    owner, called = names.get(code.co_varnames[0]), names.get(_torch.CALLED_FORWARD)
+    if not isinstance(owner, nn.Module):
+        return None
+    # A trainer may put its whole step in the place of `forward`, just until that is called.
+    return None if type(called) is FunctionType and called is not owner.forward else owner
 
 
 def _is_watched(module: nn.Module) -> bool:
