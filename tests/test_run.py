@@ -200,6 +200,18 @@ def test_it_says_so_if_it_finds_no_model(caplog):
     assert "watched nothing" in caplog.text
 
 
+def test_or_if_the_script_only_evaluates(caplog):
+    with running(), torch.no_grad():
+        Net()(torch.ones(8, 4))
+    assert "watched nothing" in caplog.text
+
+
+def test_or_if_it_cannot_see_an_update_by_hand(caplog):
+    with running(outside=False):
+        (model := Net())(torch.ones(8, 4)).sum().backward()
+    assert "watched nothing" in caplog.text and model.head.bias.grad is not None
+
+
 def test_every_option_of_install_has_a_flag(capsys):
     with pytest.raises(SystemExit, match="0"):
         main(["run", "--help"])

@@ -51,6 +51,10 @@ def _unwatched(tensors: Iterable[Tensor]) -> set[int]:
     return {id(tensor) for tensor in tensors if isinstance(tensor, nn.Parameter)} - watched
 
 
+def _has_gradients() -> bool:
+    return any(p.grad is not None for root in outermost_modules() for p in root.parameters())
+
+
 class Discovery:
     def __init__(self, options: dict[str, Any]) -> None:
         self._options = options
@@ -60,7 +64,7 @@ class Discovery:
         self._passed_over = weakref.WeakSet[nn.Module]()
         self._optimizers = weakref.WeakSet[Optimizer]()
         self._scaler: GradScaler | None = None
-        self._saw_training = self._found_model = False
+        self._saw_work = self._found_model = False
         self._undo = ExitStack()
         self._calls = self._undo.enter_context(ExitStack())
         self._process = os.getpid()
@@ -106,7 +110,7 @@ class Discovery:
         parameters = optimizer.param_groups[-1]["params"]
         if thread.replaying or _torch.is_tracing() or not any(map(_is_trained, parameters)):
             return
-        self._saw_training = True
+        self._saw_work = True
         is_new = optimizer not in self._optimizers
         self._optimizers.add(optimizer)
         self._withdraw_guesses()
@@ -135,6 +139,7 @@ class Discovery:
     def _called(self, module: nn.Module) -> None:
         if thread.runner is not None or thread.busy or _torch.in_backward() or _torch.is_tracing():
             return
+        self._saw_work = self._saw_work or next(module.parameters(), None) is not None
         if module in self._passed_over or not torch.is_grad_enabled():
             return
         trainable = [parameter for parameter in module.parameters() if parameter.requires_grad]
@@ -171,9 +176,10 @@ class Discovery:
         self._undo.close()
         for monitor in list(self._monitors.values()):
             close_without_raising(monitor)  # the script has chosen its exit code
-        if self._saw_training and not self._found_model:
+        if not self._found_model and (self._saw_work or _has_gradients()):
+            needs = "an optimizer holds" + (", or that is called with gradients" * self._outside)
             _faults.warn(
-                "nancheck run watched nothing: no module holds the optimizer's parameters. "
+                f"nancheck run watched nothing in this process: it found no module that {needs}. "
                 "Call nancheck.install(model) in the script."
             )
 
