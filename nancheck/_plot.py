@@ -239,7 +239,8 @@ def _ticks(axes: Any, steps: list[int], label: str, marker: str) -> None:
 
 
 def _lines(axes: Any, marks: list[Mark], label: str, colour: str, style: str) -> None:
-    for step in sorted({mark.step for mark in marks})[:_MAX_MARKS]:
+    steps = sorted({mark.step for mark in marks})
+    for step in steps[:: len(steps) // _MAX_MARKS + 1]:
         axes.axvline(step, color=colour, linestyle=style, linewidth=1.2, label=label)
 
 

@@ -66,6 +66,14 @@ def test_what_is_drawn_is_what_was_saved():
     assert modules[-1] == "(model)"
 
 
+def test_marks_that_are_too_many_to_draw_still_span_the_run():
+    history = _plot.read_run(SAMPLE)
+    history.incidents[:] = [history.incidents[0]._replace(step=step) for step in range(1000)]
+    lines = _plot.draw([_plot.Run("run", history)]).axes[0].lines
+    marked = [line.get_xdata()[0] for line in lines if line.get_label() == "incident"]
+    assert len(marked) <= 64 and marked[0] == 0 and marked[-1] > 980
+
+
 def test_incident_folders_and_their_directory():
     model = Net(depth=2)
     optimizer = sgd(model)
