@@ -46,10 +46,9 @@ error: float16 overflow in `1` (Grow, second call), forward, step 12, micro-batc
    = note: samples 1 and 3 of the batch (dimension 0) are affected
    = note: it reached the loss (NaN), 2 of 3 gradients and 2 buffers (restored); no weight was changed
    = note: values seen during the step:
-             output of the model  -1.21 to 0.988
-             output of `0`        0 to 3
-             output of `1`        1 to 20.1
-             output of `1`        2.72 with 2 inf
+             output of `0`  0 to 3
+             output of `1`  1 to 20.1
+             output of `1`  2.72 with 2 inf
    = help: compute `exp` in float32 and keep its result in float32, or keep its input at or below 11"""
     )
 
