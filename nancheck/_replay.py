@@ -1,7 +1,7 @@
 """nancheck.replay."""
 
 import os
-from collections.abc import Container
+from collections.abc import Container, Iterator
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -13,10 +13,13 @@ from torch import Tensor, nn
 from nancheck import _inventory as inventory
 from nancheck import _torch
 from nancheck._adapters.wrappers import unwrap
+from nancheck._capture.recording import notes_of
+from nancheck._capture.tape import Call
 from nancheck._diagnosis import search
 from nancheck._diagnosis.diagnose import diagnose
 from nancheck._diagnosis.explain import from_origin
 from nancheck._diagnosis.finding import Finding
+from nancheck._diagnosis.origin import Source
 from nancheck._diagnosis.replay import HarmNotRepeated
 from nancheck._diagnosis.sandbox import Unavailable
 from nancheck._files import UnreadableFileError
@@ -31,8 +34,11 @@ from nancheck._report.step_loading import Decoder, UnfitModelError, read_tensors
 from nancheck._report.step_saving import STEP
 from nancheck._report.stored import read_incident
 from nancheck._report.text import build_incident
+from nancheck._step.buffer_set import BufferSet
+from nancheck._step.coverage import quoted
 from nancheck._step.damage import find_damage
 from nancheck._step.harm import Harm, Sign
+from nancheck._step.state import Step
 from nancheck._step.watch import Settings, Watch
 from nancheck._wording import as_text, listing
 
@@ -58,7 +64,7 @@ def replay(incident_directory: str | os.PathLike[str], model: nn.Module) -> Inci
 
     with ModeHidden(), ExitStack() as undo:
         try:
-            _lend_state(model, document, tensors, undo)
+            replaced = _lend_state(model, document, tensors, undo)
             # It judges nothing, beside any that the model has, and gives the replay its probes.
             watch = Monitor(
                 model, Settings(), Action.WARN, Strikes(0), Snapshots(1, 0), None
@@ -80,7 +86,39 @@ def replay(incident_directory: str | os.PathLike[str], model: nn.Module) -> Inci
             raise _failure(f"the step cannot be replayed: {reason}{without}") from None
         if finding is None:
             return None
+        replaced += [] if harm.recording is None else _replaced_attributes(harm.recording, watch)
+        finding.notes += _notes_on_what_was_saved(finding, original, replaced)
         return replace(build_incident(harm, finding, watch), rank=original.rank)
+
+
+def _notes_on_what_was_saved(
+    finding: Finding, original: Incident, replaced: list[str]
+) -> Iterator[str]:
+    """Each is a reason why a fix that works may not show."""
+    if finding.phase == "input" and original.phase not in ("input", None):
+        yield "it was born before the model, and only its result was saved, so no edit is seen"
+    if finding.origin is not None and finding.origin.source is Source.BORN:
+        finding.is_from_file = not isinstance(finding.origin.place.entry, Call)
+    if finding.is_from_file:
+        yield "that operation is outside `forward`, so it ran as it was saved, whatever you edited"
+    if replaced:
+        yield f"the step ran with the saved {quoted(replaced)}, and your model has other values"
+
+
+def _replaced_attributes(step: Step, watch: Watch) -> list[str]:
+    calls = (entry for entry in notes_of(step).tape.entries if isinstance(entry, Call))
+    saved = {module: found for call in calls for module, found in call.attributes.items()}
+    return [
+        f"{prefix}.{name}".lstrip(".")
+        for prefix, module in watch.named_modules()
+        if isinstance(attributes := saved.get(module), dict)
+        for name, value in attributes.items()
+        if isinstance(value, Tensor) and _differs(vars(module).get(name), value)
+    ]
+
+
+def _differs(own: object, saved: Tensor) -> bool:
+    return isinstance(own, Tensor) and not torch.equal(own.to(saved), saved)
 
 
 def _failure(message: str) -> ValueError:
@@ -89,7 +127,8 @@ def _failure(message: str) -> ValueError:
 
 def _lend_state(
     model: nn.Module, document: dict[str, Any], tensors: list[Tensor], undo: ExitStack
-) -> None:
+) -> list[str]:
+    """Return the buffers that differ, and that no checkpoint would have replaced."""
     saved = {name: tensors[index] for name, index in document["state"].items()}
     _match_vacancies(model, saved, document.get("vacant", ()), undo)
     own = dict(inventory.named_state(model))
@@ -98,17 +137,21 @@ def _lend_state(
         raise UnfitModelError(f"it lacks {listing(lacking)}")
     if extra := sorted(parameters - saved.keys()):
         raise UnfitModelError(f"it also has {listing(extra)}")
+    unsaved = {b.name for b in BufferSet(list(model.named_modules())).all() if not b.persistent}
+    replaced = []
     for name, values in saved.items():
         tensor = own[name]
         if _torch.is_dtensor(tensor) or tensor.is_meta or torch.nn.parameter.is_lazy(tensor):
             raise UnfitModelError(f"its {name} is sharded, lazy or on the meta device")
         if name in parameters and tensor.shape != values.shape:
             raise UnfitModelError(f"its {name} is {list(tensor.shape)}, not {list(values.shape)}")
+        replaced += [name] if name in unsaved and _differs(tensor, values) else []
         undo.callback(setattr, tensor, "data", tensor.data)
         tensor.data = values.to(tensor.device)
         if name in parameters and tensor.is_floating_point():
             undo.callback(tensor.requires_grad_, tensor.requires_grad)
             tensor.requires_grad_(name not in document["frozen"])
+    return replaced
 
 
 def _match_vacancies(

@@ -503,3 +503,14 @@ def test_an_overflow_with_nothing_large_behind_it_gets_no_advice():
 
 def test_every_kind_of_fault_has_a_case():
     assert {fault for fault, _, _ in CASES} == set(Fault) - {Fault.UNKNOWN}
+
+
+def test_a_root_that_where_discards_is_told_to_make_its_input_safe():
+    (incident,) = train(lambda y: torch.where(y > 0, y.sqrt(), y))
+    assert incident.op == "sqrt" and "as `torch.where` does" in str(incident)
+    assert not train(lambda y: torch.where(y > 0, y.clamp(min=EPS).sqrt(), y))
+
+
+def test_a_logit_is_not_told_to_become_another_function():
+    (incident,) = train(lambda y: (y - 200).sigmoid().logit())
+    assert incident.op == "logit" and "logsigmoid" not in str(incident)

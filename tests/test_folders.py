@@ -8,6 +8,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import types
 from pathlib import Path
 
 import pytest
@@ -18,6 +19,7 @@ from torch import nn
 import nancheck
 from nancheck._cli import main
 from nancheck._report import folders
+from nancheck._report.step_saving import settings_in
 
 pytestmark = pytest.mark.usefixtures("device")
 
@@ -125,6 +127,58 @@ def test_replay_shows_whether_a_fix_works_and_leaves_no_mark(watched):
         assert fingerprint(model) == before
         assert not watched or other.incidents == []
     assert len(list(REPORTS.iterdir())) == 1
+
+
+def test_replay_says_that_an_edit_outside_the_model_is_not_seen():
+    model = nn.Linear(4, 1)
+    with nancheck.install(model, on_incident="warn", save_tensors=True) as monitor:
+        (model(torch.ones(8, 4)) - 9).log().mean().backward()
+    again = nancheck.replay(*REPORTS.iterdir(), model)
+    assert again == monitor.incidents[0] and "as it was saved" in str(again)
+    assert "   |" in str(monitor.incidents[0]) and "   |" not in str(again)
+
+
+def test_or_an_edit_before_the_model():
+    model = nn.Linear(4, 1)
+    with nancheck.install(model, on_incident="warn", save_tensors=True):
+        model((torch.ones(8, 4) - 9).log()).mean().backward()
+    assert "so no edit is seen" in str(nancheck.replay(*REPORTS.iterdir(), model))
+
+
+class Divides(nn.Linear):
+    def __init__(self, config):
+        super().__init__(4, 1)
+        self.config = config
+
+    def forward(self, x):
+        return super().forward(x) / settings_in(self.config)["temperature"]
+
+
+@pytest.mark.parametrize("kind", [dict, types.SimpleNamespace])
+def test_a_setting_that_the_run_changed_is_saved_and_one_that_it_did_not_may_be_fixed(kind):
+    for first, expected in ((1.0, "div"), (0.0, None)):
+        model = Divides(kind(temperature=first))
+        with nancheck.install(model, on_incident="warn", save_tensors=True):
+            settings_in(model.config)["temperature"] = 0.0
+            model(torch.ones(8, 4)).mean().backward()
+        fresh = Divides(kind(temperature=1.0))
+        assert getattr(nancheck.replay(max(REPORTS.iterdir()), fresh), "op", None) == expected
+        assert fresh.config == kind(temperature=1.0)
+
+
+@pytest.mark.parametrize("is_buffer", [False, True])
+def test_replay_says_when_it_has_replaced_a_tensor_that_a_fix_may_be_in(is_buffer):
+    def build(eps):
+        layer = Fn(lambda x: (x * 0 + model[1].eps).log())
+        model = nn.Sequential(nn.Linear(4, 1), layer)
+        if is_buffer:
+            layer.register_buffer("eps", None, persistent=False)
+        layer.eps = torch.tensor(eps)
+        return model
+
+    _, folder = fail(build(0.0), torch.ones(8, 4), steps=0)
+    assert "with the saved `1.eps`" in str(nancheck.replay(folder, build(1e-6)))
+    assert "with the saved" not in str(nancheck.replay(folder, build(0.0)))
 
 
 Pair = collections.namedtuple("Pair", "x y")

@@ -14,7 +14,7 @@ from nancheck._diagnosis.cure import modules_to_keep
 from nancheck._diagnosis.domain import argument_at_fault
 from nancheck._diagnosis.earlier import Earlier, behind
 from nancheck._diagnosis.fallback import from_another_rank, from_records
-from nancheck._diagnosis.finding import Fault, Finding
+from nancheck._diagnosis.finding import OF_A_DOMAIN, Fault, Finding
 from nancheck._diagnosis.live import Stretch, reads_only_data
 from nancheck._diagnosis.micro_batches import micro_batches, tags_for, tags_in_pipeline
 from nancheck._diagnosis.origin import Float8Scale, Origin, Source
@@ -154,6 +154,10 @@ def _in_step(origin: Origin, fault: Fault, harm: Harm) -> Finding:
         fault = Fault.INFINITE_LIMIT
     clips = origin.derivative is None and _is_clipping(origin, place.entry, harm)
     finding = _at_operation(origin, fault, "clip" if clips else "loss")
+    is_forward = finding.phase in ("forward", "loss")
+    finding.was_discarded = is_forward and harm.loss_is_finite and fault in OF_A_DOMAIN
+    if finding.was_discarded:
+        finding.notes.append("the loss stayed finite, but the derivative used that result")
     if origin.state is not None and origin.derivative is not None:
         finding.state, finding.op = origin.state, origin.derivative.op
         finding.notes.append("it was born where this parameter's gradients are added up")

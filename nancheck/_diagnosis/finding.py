@@ -109,6 +109,8 @@ class Finding:
     positions: list[int] | None = None
     tags: Mapping[Any, Any] = field(default_factory=dict)  # of the samples, by watch
     is_before_model: bool = False
+    is_from_file: bool = False  # a saved operation, whose line may read otherwise today
+    was_discarded: bool = False  # in forward, so that only its derivative did harm
     argument: Argument | None = None
     setting: Setting | None = None
     zero_gradient: bool = False  # of the parameter that an update damaged

@@ -93,7 +93,11 @@ def advice_for(
     if fault is Fault.OVERFLOW:
         return _for_overflow(finding, names, to_keep, history)
     if fault in OF_A_DOMAIN:
-        return None if finding.argument is None else _for_argument(finding, finding.argument, names)
+        advice = finding.argument and _for_argument(finding, finding.argument, names)
+        if finding.was_discarded:  # the invalid values may be meant, or not
+            otherwise = f". If you expect no such values: {advice}" if advice else ""
+            return _ADVICE[Fault.UNUSED_BRANCH] + otherwise
+        return advice
     if finding.setting is not None:
         return f"correct the code that sets `{finding.setting.key}`, such as a schedule's formula"
     if fault is Fault.BAD_UPDATE and finding.zero_gradient:
@@ -127,7 +131,11 @@ def _for_argument(finding: Finding, argument: Argument, names: Names) -> str | N
         if operand.stats.nonfinite and isinstance(maker.state, nn.Parameter):
             name = names.tensor(maker.state)
             return name and f"the argument comes from `{name}`, so make all of that finite"
-    if finding.fault is Fault.LOG_OF_ZERO and (stable := _stable_logarithm(behind)):
+    if (
+        finding.fault is Fault.LOG_OF_ZERO
+        and finding.op == "log"
+        and (stable := _stable_logarithm(behind))
+    ):
         return f"compute it from the logits, as `{stable}`"
     if (
         made is not None

@@ -36,7 +36,18 @@ class NotSaved(Exception):
 
 
 def _plain_attributes(attributes: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in attributes.items() if type(value) in _PLAIN}
+    """Also those of a configuration among them, as `config.temperature`."""
+    found = dict(attributes)
+    for name, value in attributes.items():
+        found |= {f"{name}.{key}": item for key, item in settings_in(value).items()}
+    return {name: value for name, value in found.items() if type(value) in _PLAIN}
+
+
+def settings_in(value: Any) -> dict[Any, Any]:
+    """An object's own dict, or a dict with words for keys. Writing to it changes the value."""
+    if isinstance(value, dict):
+        return value if all(type(key) is str for key in value) else {}
+    return getattr(value, "__dict__", {}) if is_object(value) and not callable(value) else {}
 
 
 def _tensor_attributes(attributes: dict[str, Any]) -> dict[str, Any]:

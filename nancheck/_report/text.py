@@ -136,7 +136,7 @@ def _source(finding: Finding) -> Iterator[str]:
     except OSError:
         shown = filename
     yield f"  --> {shown}:{lineno}"
-    if line := linecache.getline(filename, lineno).strip():
+    if not finding.is_from_file and (line := linecache.getline(filename, lineno).strip()):
         yield f"   |     {line[:_MAX_SOURCE]}{'...' if len(line) > _MAX_SOURCE else ''}"
 
 

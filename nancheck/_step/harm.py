@@ -57,6 +57,7 @@ class Harm:
     value: Any = None  # LOSS, OUTPUT: its name on the tape; None if that did not see it computed
     parameters: list[Tensor] = field(default_factory=list)  # those with non-finite gradients
     checked: list[Tensor] = field(default_factory=list)  # all whose gradients were read
+    loss_is_finite: bool = False  # and was seen
     last_entry: Any = None  # GRADIENT: those gradients were read after it, not at the step's end
     buffers: list[Buffer] = field(default_factory=list)  # spoiled by this step
     damage: list[Damage] = field(default_factory=list)  # STATE, UPDATE

@@ -386,6 +386,7 @@ class StepReading:
         if not (suspects or self._bad or self._spoiled):
             return self._damage
         reach = Harm(Sign.GRADIENT, steps, step, parameters=self._bad, checked=seen.parameters)
+        reach.loss_is_finite = bool(seen.losses) and not seen.records[seen.losses, NONFINITE].any()
         whole = replace(reach, buffers=self._spoiled)
         if self._scale is not None and not step.scaled:
             # Its scaling was not seen, so an inf may be the scaler's ordinary overflow.
