@@ -19,7 +19,6 @@ from torch import nn
 import nancheck
 from nancheck._cli import main
 from nancheck._report import folders
-from nancheck._report.step_saving import settings_in
 
 pytestmark = pytest.mark.usefixtures("device")
 
@@ -146,24 +145,48 @@ def test_or_an_edit_before_the_model():
 
 
 class Divides(nn.Linear):
-    def __init__(self, config):
+    def __init__(self, config, read):
         super().__init__(4, 1)
-        self.config = config
+        self.config, self.read = config, read
 
     def forward(self, x):
-        return super().forward(x) / settings_in(self.config)["temperature"]
+        return super().forward(x) / self.read(self.config)
 
 
-@pytest.mark.parametrize("kind", [dict, types.SimpleNamespace])
-def test_a_setting_that_the_run_changed_is_saved_and_one_that_it_did_not_may_be_fixed(kind):
+class Dotted(dict):
+    def __init__(self, **settings):
+        super().__init__(settings)
+        self.__dict__ = self
+
+
+CONFIGURATIONS = {
+    "dict": (dict, lambda config: config["heat"]),
+    "ordered": (collections.OrderedDict, lambda config: config["heat"]),
+    "list": (lambda heat: [2.0, heat], lambda config: config[1]),
+    "tuple": (lambda heat: (2.0, heat), lambda config: config[1]),
+} | {
+    kind.__name__: (kind, lambda config: config.heat)
+    for kind in (
+        types.SimpleNamespace,
+        Dotted,
+        collections.namedtuple("Named", "heat"),
+        dataclasses.make_dataclass("Frozen", ["heat"], frozen=True),
+        dataclasses.make_dataclass("Slotted", ["heat"], slots=True),
+    )
+}
+
+
+@pytest.mark.parametrize("name", CONFIGURATIONS)
+def test_a_setting_that_the_run_changed_is_saved_and_one_that_it_did_not_may_be_fixed(name):
+    make, read = CONFIGURATIONS[name]
     for first, expected in ((1.0, "div"), (0.0, None)):
-        model = Divides(kind(temperature=first))
+        model = Divides(make(heat=first), read)
         with nancheck.install(model, on_incident="warn", save_tensors=True):
-            settings_in(model.config)["temperature"] = 0.0
+            model.config = make(heat=0.0)
             model(torch.ones(8, 4)).mean().backward()
-        fresh = Divides(kind(temperature=1.0))
+        fresh = Divides(make(heat=1.0), read)
         assert getattr(nancheck.replay(max(REPORTS.iterdir()), fresh), "op", None) == expected
-        assert fresh.config == kind(temperature=1.0)
+        assert fresh.config == make(heat=1.0)
 
 
 @pytest.mark.parametrize("is_buffer", [False, True])

@@ -148,11 +148,11 @@ def assemble(kind: type, items: list[Any], attributes: list[tuple[str, Any]]) ->
             base.__setitem__(result, key, item)
     else:
         result = _blank(kind)
-    _set_attributes(result, attributes)
+    set_attributes(result, attributes)
     return result
 
 
-def _set_attributes(target: Any, attributes: Iterable[tuple[str, Any]]) -> None:
+def set_attributes(target: Any, attributes: Iterable[tuple[str, Any]]) -> None:
     if not _slots_of(type(target)) and _has_dict(target):
         object.__getattribute__(target, "__dict__").update(attributes)
         return
@@ -321,5 +321,5 @@ class Copier:
             (name, item if type(item) in PLAIN_ATOMS else self.copy(item, depth, in_object))
             for name, item in attributes_of(value)
         ]
-        _set_attributes(result, copies)
+        set_attributes(result, copies)
         return result

@@ -13,11 +13,11 @@ from nancheck._capture.context import Modes, RandomState
 from nancheck._capture.recording import Recording
 from nancheck._capture.sites import Site
 from nancheck._capture.tape import Call, Entry, Given, GradientOf, Kind, State, Value
-from nancheck._capture.trees import Copier, assemble
+from nancheck._capture.trees import assemble
 from nancheck._files import UnreadableFileError, to_float
 from nancheck._inventory import named_state
 from nancheck._report import step_names
-from nancheck._report.step_saving import settings_in
+from nancheck._report.settings import with_settings
 from nancheck._step.harm import Harm, Sign
 from nancheck._step.records import Visit
 from nancheck._step.watch import Watch
@@ -107,7 +107,7 @@ class Decoder:
         call = Call(module, site, deep=False, links=links)
         for name, attributes in saved["attributes"].items():
             if (inner := self._modules.get(name)) is not None:
-                call.attributes[inner] = _changed(vars(inner), self._decode(attributes))
+                call.attributes[inner] = with_settings(vars(inner), self._decode(attributes))
         return call
 
     def _module(self, name: str) -> nn.Module:
@@ -173,16 +173,6 @@ class Decoder:
         kind = step_names.container_named(*item["type"], base) if "type" in item else base  # type: ignore[call-arg]
         attributes = items if tag == "object" else map(self._decode, item.get("attributes", ()))
         return assemble(kind, [] if tag == "object" else items, list(attributes))
-
-
-def _changed(attributes: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
-    """A configuration that has a change is copied first."""
-    found = attributes | {name: value for name, value in changes.items() if "." not in name}
-    for name, _, key in (name.partition(".") for name in changes if "." in name):
-        if settings_in(found.get(name)):
-            found[name] = Copier(Tensor, lambda tensor, _: tensor).copy(found[name])
-            settings_in(found[name])[key] = changes[f"{name}.{key}"]
-    return found
 
 
 class UnfitModelError(Exception):

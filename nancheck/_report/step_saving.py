@@ -20,12 +20,12 @@ from nancheck._gradients import parameters_of
 from nancheck._inventory import named_state
 from nancheck._ops.pieces import is_plain
 from nancheck._report import step_names
+from nancheck._report.settings import PLAIN, settings_of
 from nancheck._step.harm import Harm, Sign
 from nancheck._step.watch import Watch
 
 STEP = Format("step", 1, max_bytes=2**28)  # it holds the lists among a call's arguments
 DEFAULT_LIMIT = 2**31
-_PLAIN = (bool, int, float, str, type(None))
 _TORCH_CONSTANTS = (torch.dtype, torch.layout, torch.memory_format)
 _MAX_DEPTH = 16
 _SHARDED = "the model is sharded in a way that one process could not replay"
@@ -33,21 +33,6 @@ _SHARDED = "the model is sharded in a way that one process could not replay"
 
 class NotSaved(Exception):
     """The message completes "nancheck saves no tensors: ..."."""
-
-
-def _plain_attributes(attributes: dict[str, Any]) -> dict[str, Any]:
-    """Also those of a configuration among them, as `config.temperature`."""
-    found = dict(attributes)
-    for name, value in attributes.items():
-        found |= {f"{name}.{key}": item for key, item in settings_in(value).items()}
-    return {name: value for name, value in found.items() if type(value) in _PLAIN}
-
-
-def settings_in(value: Any) -> dict[Any, Any]:
-    """An object's own dict, or a dict with words for keys. Writing to it changes the value."""
-    if isinstance(value, dict):
-        return value if all(type(key) is str for key in value) else {}
-    return getattr(value, "__dict__", {}) if is_object(value) and not callable(value) else {}
 
 
 def _tensor_attributes(attributes: dict[str, Any]) -> dict[str, Any]:
@@ -65,7 +50,7 @@ class StepSaver:
         self._limit = limit
         # What a run changes is state. The rest is the model's definition, which a fix may change.
         self._initial = weakref.WeakKeyDictionary(
-            {module: _plain_attributes(vars(module)) for module in model.modules()}
+            {module: settings_of(vars(module)) for module in model.modules()}
         )
 
     def encode(self, harm: Harm, watch: Watch) -> Callable[[Path], None]:
@@ -215,7 +200,7 @@ class _Encoder:
             raise _Unsaveable("a call through `functional_call`")
         attributes = {}
         for inner, saved in call.attributes.items():
-            now = {"training": saved} if isinstance(saved, bool) else _plain_attributes(saved)
+            now = {"training": saved} if isinstance(saved, bool) else settings_of(saved)
             first = self._initial.get(inner, {})
             changed = {k: v for k, v in now.items() if k == "training" or first.get(k, ...) != v}
             changed |= {} if isinstance(saved, bool) else _tensor_attributes(saved)
@@ -261,7 +246,7 @@ class _Encoder:
             item = item.item()
         if type(item) is float:
             return item if (text := from_float(item)) == item else {"float": text}
-        if type(item) in _PLAIN:
+        if type(item) in PLAIN:
             return item
         if isinstance(item, Value):
             return self._value(item)
