@@ -53,9 +53,21 @@ bool is_stored(py::handle tensor, const dlpack::Tensor& description, int64_t byt
   return offset + bytes <= integer(torch.nbytes(storage));
 }
 
+// Torch holds the generator's mutex while it makes the result, which before Python 3.12 may collect
+// garbage. A finalizer could then hand the GIL to a thread that keeps it and waits for that mutex.
+static py::object generator_state(py::handle generator) {
+  const py::object read = generator.attr("get_state");
+  const bool was_collecting = PyGC_Disable();
+  PyObject* state = PyObject_CallNoArgs(read.ptr());
+  if (was_collecting) PyGC_Enable();
+  if (!state) throw py::error_already_set();
+  return py::reinterpret_steal<py::object>(state);
+}
+
 void define_tensors(py::module_& module) {
   module.def("attach", attach);
   module.def("gradients_of", gradients_of);
+  module.def("generator_state", generator_state);
 }
 
 }  // namespace nancheck

@@ -31,6 +31,7 @@ def fold(records: npt.NDArray[np.float64], /) -> tuple[list[int], bool, float, f
 def bytes_read() -> int:
     """By all scans so far, on the host and on devices."""
 
+def generator_state(generator: torch.Generator) -> torch.Tensor: ...
 def gradients_of(parameters: Iterable[torch.Tensor], /) -> list[torch.Tensor]: ...
 def hold_just(dicts: list[Any], values: list[Any], /) -> bool:
     """Whether the dicts, one after another, hold these very objects."""

@@ -3,6 +3,7 @@
 import contextlib
 import multiprocessing
 import pickle
+import subprocess
 import sys
 import threading
 import warnings
@@ -271,3 +272,32 @@ def test_a_trace_may_begin_just_before_the_notes_after_a_step_end():
             for _ in range(calls):
                 batch.sum()
             assert torch.equal(torch.jit.trace(model, batch)(batch), model(batch))
+
+
+COLLECTING = """
+import gc, torch, nancheck
+
+class Noisy(torch.nn.Linear):
+    def forward(self, x):
+        return (super().forward(x) + torch.rand(4, generator=own)).log()
+
+def collecting(phase, info):
+    torch.get_rng_state(), own.get_state()
+    spare.append([[] for _ in range(3)])  # so the next allocation collects too
+
+model, own, spare = Noisy(4, 4), torch.Generator(), []
+torch.nn.init.constant_(model.bias, 9)
+with nancheck.install(model, on_incident="warn", directory=None) as monitor:
+    gc.freeze(), gc.callbacks.append(collecting), gc.set_threshold(1, 10**9, 10**9)
+    for value in (0.0, 0.0, torch.nan):
+        model(torch.full((2, 4), value)).sum().backward()
+    gc.callbacks.remove(collecting)
+print(len(monitor.incidents), gc.isenabled())
+"""
+
+
+@pytest.mark.slow
+def test_no_garbage_is_collected_while_nancheck_holds_a_generators_lock():
+    """A finalizer may let another thread run. The callback stands for one that wants that lock."""
+    found = subprocess.check_output([sys.executable, "-c", COLLECTING], text=True, timeout=60)
+    assert found.split() == ["1", "True"]

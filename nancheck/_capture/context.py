@@ -6,10 +6,12 @@ import random
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
+
+from nancheck._ops import binary
 
 _MERSENNE_BYTES = 4 * 625
 _Mersenne = ctypes.c_char * _MERSENNE_BYTES
@@ -64,6 +66,21 @@ class Modes(NamedTuple):
 _WITHOUT_AUTOCAST = Modes(False, {}), Modes(True, {})
 
 
+def _state_of_a_clone(generator: torch.Generator) -> torch.Tensor:
+    return generator.clone_state().get_state()
+
+
+# `get_state` by itself can deadlock threads; `csrc/tensors.cpp` says how.
+state_of = _state_of_a_clone if binary.missing else binary.module.generator_state
+
+
+def _device_state(device: torch.device) -> torch.Tensor:
+    module = torch.get_device_module(device)
+    if device.index in range(len(generators := getattr(module, "default_generators", ()))):
+        return state_of(generators[device.index])
+    return cast(torch.Tensor, module.get_rng_state(device))
+
+
 class RandomState:
     """Of torch, Python and numpy, of the given devices, and of the given generators."""
 
@@ -80,16 +97,16 @@ class RandomState:
         self._generators: list[tuple[Any, Any]] = []
         self._devices: list[tuple[Any, Any]] = []
         for generator in (torch.default_generator, *generators):
-            self._generators.append((generator, generator.get_state()))
+            self._generators.append((generator, state_of(generator)))
         for device in devices:
-            self._devices.append((device, torch.get_device_module(device).get_rng_state(device)))
+            self._devices.append((device, _device_state(device)))
         self._python = _PYTHONS_MEMORY.raw, _PYTHONS.gauss_next
         self._numpy = _numpy_reader(quick)()
 
     @staticmethod
     def readers(generators: Iterable[torch.Generator]) -> tuple[Callable[[], Any], ...]:
         """They read the host's part of a quick state, and run no Python."""
-        torchs = (generator.get_state for generator in (torch.default_generator, *generators))
+        torchs = (partial(state_of, one) for one in (torch.default_generator, *generators))
         python = partial(bytes, _PYTHONS_MEMORY), partial(getattr, _PYTHONS, "gauss_next")
         return *python, _numpy_reader(True), *torchs
 

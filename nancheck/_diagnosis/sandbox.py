@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, UntypedStorage, nn
 
 from nancheck import _torch
-from nancheck._capture.context import RandomState
+from nancheck._capture.context import RandomState, state_of
 from nancheck._capture.tape import Call
 from nancheck._capture.trees import Copier, tensors_in
 from nancheck._diagnosis.invocation import FROM_PYTHON, Invocation
@@ -187,7 +187,7 @@ class Sandbox(ExitStack):
 
     def guard_generator(self, generator: torch.Generator) -> None:
         self.drawn_from.add(_torch.generator_id(generator))
-        self.callback(generator.set_state, generator.get_state())
+        self.callback(generator.set_state, state_of(generator))
 
     def _set_thread_aside(self) -> None:
         saved = dict(vars(thread))
