@@ -123,7 +123,8 @@ def sightings(log: RecordLog, last_slot: int | None, finding: Finding) -> list[S
     spoiled = (is_spoiled(s.stats) or (negative and s.stats.neginf) for s in ordered)
     end = next((position for position, bad in enumerate(spoiled, 1) if bad), len(ordered))
     calls = {n: key.call for n, key in enumerate(list(found)[:end], 1) if isinstance(key, Visit)}
-    others = (n for n, call in calls.items() if call is not calls[max(calls)])  # micro-batches
+    last = next(reversed(calls.values()), None)
+    others = (n for n, call in calls.items() if call is not last)  # earlier micro-batches
     start = max(0, end - _SIGHTINGS, *others)
     before, after = (
         [s for s in part if s.role is Role.CHECK] for part in (ordered[:start], ordered[end:])
