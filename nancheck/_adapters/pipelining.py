@@ -1,7 +1,6 @@
 """torch.distributed.pipelining, whose stages each hold a part of the model."""
 
 import sys
-import traceback
 import weakref
 from collections.abc import Callable
 from functools import partial
@@ -15,6 +14,7 @@ from nancheck import _torch_ranks
 from nancheck._adapters.fsdp import is_sharded
 from nancheck._adapters.wrappers import run_unnoted, unwrap
 from nancheck._capture.recording import Recording
+from nancheck._capture.sites import stack
 from nancheck._capture.tape import Kind
 from nancheck._faults import contained
 from nancheck._hooks.backward import step_behind
@@ -38,7 +38,7 @@ class Pipelining(Adapter):
         """Before its first step, a stage runs the module on unwritten memory to learn shapes."""
         if (stages := sys.modules.get(_MODULE)) is None:
             return False
-        for frame, _ in traceback.walk_stack(sys._getframe()):
+        for frame in stack(sys._getframe()):
             if frame.f_globals is vars(stages):
                 if frame.f_code.co_name in _torch_ranks.SHAPE_INFERENCE:
                     return True

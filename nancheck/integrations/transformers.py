@@ -1,13 +1,12 @@
 """nancheck for the Trainer of Transformers."""
 
 import copy
-import inspect
-import traceback
 from collections.abc import Callable, Container
 from functools import partial
 from itertools import product
 from typing import TYPE_CHECKING, Any
 
+from nancheck._capture.sites import callers_frames
 from nancheck._extras import require
 from nancheck._faults import contained
 from nancheck._monitor import Monitor
@@ -32,7 +31,7 @@ def _is_one_of(names: Container[str], callback: object) -> bool:
 
 def _calling_trainer() -> "Trainer | None":
     """Callbacks are handed neither the Trainer nor its scaler, but it is on the stack."""
-    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+    for frame in callers_frames():
         if "self" in frame.f_code.co_varnames[:1]:
             caller = frame.f_locals.get("self")
             if isinstance(caller, _transformers.Trainer):
