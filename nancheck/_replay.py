@@ -86,7 +86,10 @@ def replay(incident_directory: str | os.PathLike[str], model: nn.Module) -> Inci
             raise _failure(f"the step cannot be replayed: {reason}{without}") from None
         if finding is None:
             return None
-        replaced += [] if harm.recording is None else _replaced_attributes(harm.recording, watch)
+        if finding.origin is not None and finding.origin.source is Source.BORN:
+            finding.is_from_file = not isinstance(finding.origin.place.entry, Call)
+        if harm.recording is not None:
+            replaced += _replaced_attributes(harm.recording, watch)
         finding.notes += _notes_on_what_was_saved(finding, original, replaced)
         return replace(build_incident(harm, finding, watch), rank=original.rank)
 
@@ -97,8 +100,6 @@ def _notes_on_what_was_saved(
     """Each is a reason why a fix that works may not show."""
     if finding.phase == "input" and original.phase not in ("input", None):
         yield "it was born before the model, and only its result was saved, so no edit is seen"
-    if finding.origin is not None and finding.origin.source is Source.BORN:
-        finding.is_from_file = not isinstance(finding.origin.place.entry, Call)
     if finding.is_from_file:
         yield "that operation is outside `forward`, so it ran as it was saved, whatever you edited"
     if replaced:

@@ -336,9 +336,16 @@ class StepReading:
         self._damage += state_harms(self.scans, steps, step) if self.scans else []
 
         if (outsider := self.sealed.outsider) is not None:
-            spoiled_outside, checked, entry = outsider
-            harm = Harm(Sign.GRADIENT, steps, step, parameters=spoiled_outside, checked=checked)
-            self._damage.append(replace(harm, last_entry=entry))
+            self._damage.append(
+                Harm(
+                    Sign.GRADIENT,
+                    steps,
+                    step,
+                    parameters=outsider.spoiled,
+                    checked=outsider.parameters,
+                    last_entry=outsider.backward,
+                )
+            )
         harms, squares = before + self._harms(), 0.0
         if self._team is not None and (shares := self._shares) is not None:
             squares = float((seen.gradients[:, NORM] / seen.divisor) ** 2 @ shares)
